@@ -1,7 +1,7 @@
 #!/bin/bash
 # Measures both prototypes beside pasta in a closed lab. Run as root: run.sh PASTA
 [ -n "$IN" ] || IN=1 exec unshare -mnpf --mount-proc bash "$0" "$@"
-cd "$(dirname "$0")"; mount -t tmpfs none /run; mkdir /run/w
+cd "$(dirname "$0")"; mount -t tmpfs none /dev/net; mknod -m666 /dev/net/tun c 10 200; mount -t tmpfs none /run; mkdir /run/w
 gcc -O2 -w splice.c -o /run/a; gcc -O2 -w -fno-strict-aliasing translate.c -o /run/b
 x() { ip netns exec "$@"; }
 mk() { for n; do ip netns add $n; ip -n $n link set lo up; x $n sysctl -qw net.ipv4.tcp_congestion_control=reno; done; }
@@ -30,9 +30,14 @@ echo "up down rtt kept fresh"
 for round in 1 2 3; do
   echo "native $(x host sh /run/load)"
   setup_a; echo "A $(x guest sh /run/load)"
+  for n in guest relay; do x $n sysctl -qw net.ipv4.tcp_rmem="4096 131072 1048576" net.ipv4.tcp_wmem="4096 16384 524288"; done
+  echo "A-small-buffers $(x guest sh /run/load)"
+  for n in guest relay; do ip -n $n link set e0 mtu 65520; done
+  echo "A-small-buffers-mtu-65520 $(x guest sh /run/load)"
+  for n in guest relay; do ip -n $n link set e0 mtu 1500; done
   [ $round = 1 ] && { (sleep 1; hop 77; sleep 1; hop 01) & x guest iperf3 -c 192.0.2.2 -t3 -i.5 -R | grep sec; }
   kill $P; ip netns del guest; ip netns del relay
   mk guest; /run/b & P=$!; sleep .2; ip -n guest link set e0 up; ip -n guest addr add 198.51.100.9/32 dev e0; ip -n guest route add default dev e0
   echo "B $(x guest sh /run/load)"; kill $P; ip netns del guest
-  echo "pasta $(x host "$1" -q --runas 0 --config-net -- sh /run/load)"
+  echo "pasta $(x host setpriv --reuid 1000 --regid 1000 --clear-groups "$1" -q --no-map-gw --config-net -- sh /run/load)"
 done
