@@ -1,0 +1,14 @@
+//! What happens to streams and datagrams between a guest and an uplink.
+//! No I/O and no clock: the kernel is a trait, and times are nanoseconds, passed in.
+
+pub mod backlog;
+mod endpoint;
+mod flag;
+pub mod names;
+pub mod reassembly;
+pub mod refusals;
+pub mod runs;
+pub mod stream;
+
+pub use endpoint::Endpoint;
+pub use flag::{Flag, commit};

@@ -1,0 +1,32 @@
+//! System calls behind safe types. All of Netweir's `unsafe` is in this crate.
+//!
+//! Only what `rustix` lacks, or what the worker counts, is here. Netweir's
+//! processes have one thread each; [`process::fork`] and [`calls`] rely on it.
+#![allow(unsafe_code)]
+// Kernel structures mix signed and unsigned fields of several widths.
+#![allow(clippy::cast_possible_truncation, clippy::cast_sign_loss)]
+
+mod address;
+pub mod datagram;
+pub mod epoll;
+pub mod ethtool;
+mod fd;
+pub mod inherited;
+pub mod mapping;
+pub mod notify;
+pub mod packet;
+pub mod passing;
+pub mod process;
+pub mod signal;
+mod socket;
+mod tcp;
+
+pub use fd::{Fd, calls, close_range, pipe, splice};
+pub use rustix::io::{Errno, Result};
+pub use tcp::TcpInfo;
+
+/// Nanoseconds on a clock that all processes share and that never goes back.
+pub fn now() -> u64 {
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}

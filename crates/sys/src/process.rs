@@ -1,0 +1,95 @@
+//! Starting, replacing and awaiting processes.
+
+use crate::fd::check;
+use crate::{Errno, Fd, Result};
+use std::ffi::{CString, OsStr};
+use std::os::unix::ffi::OsStrExt;
+
+/// Runs `child` in a copy of this process and returns its pid.
+pub fn fork(child: impl FnOnce() -> i32) -> Result<i32> {
+    // SAFETY: our processes have one thread, so the copy inherits no held lock.
+    started(unsafe { libc::fork() }.into(), child)
+}
+
+/// Like [`fork`], but both processes go on using one table of descriptors.
+pub fn fork_sharing_descriptors(child: impl FnOnce() -> i32) -> Result<i32> {
+    let flags = libc::c_long::from(libc::CLONE_FILES | libc::SIGCHLD);
+    // SAFETY: as for `fork`; with no new stack the child continues on a copy of
+    // this one. It never returns, so it drops none of the parent's descriptors.
+    started(unsafe { libc::syscall(libc::SYS_clone, flags, 0usize, 0usize, 0usize, 0usize) }, child)
+}
+
+fn started(result: libc::c_long, child: impl FnOnce() -> i32) -> Result<i32> {
+    match check(result)? {
+        0 => exit(child()),
+        pid => Ok(pid as i32),
+    }
+}
+
+/// Ends the process without running destructors.
+pub fn exit(status: i32) -> ! {
+    // SAFETY: takes no memory and does not return.
+    unsafe { libc::_exit(status) }
+}
+
+/// Moves into new namespaces (`CLONE_NEWNET`...).
+pub fn unshare(namespaces: i32) -> Result<()> {
+    // SAFETY: takes no memory; the descriptor table is never among the flags.
+    check(unsafe { libc::unshare(namespaces & !libc::CLONE_FILES) }).map(drop)
+}
+
+/// Asks for `signal` when `parent` dies. False if it is dead already.
+pub fn follow(parent: i32, signal: i32) -> bool {
+    // SAFETY: neither call takes memory.
+    unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, signal as libc::c_ulong) == 0 && libc::getppid() == parent }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Status {
+    Exited(i32),
+    Killed(i32),
+    Stopped(i32),
+}
+
+/// The next change in the child `pid`, or in any child for -1.
+pub fn wait(pid: i32, flags: i32) -> Option<(i32, Status)> {
+    let mut raw = 0;
+    // SAFETY: the kernel writes one `int`.
+    let child = rustix::io::retry_on_intr(|| check(unsafe { libc::waitpid(pid, &raw mut raw, flags) }));
+    let child = child.ok().filter(|&child| child != 0)? as i32;
+    Some(if libc::WIFEXITED(raw) {
+        (child, Status::Exited(libc::WEXITSTATUS(raw)))
+    } else if libc::WIFSTOPPED(raw) {
+        (child, Status::Stopped(libc::WSTOPSIG(raw)))
+    } else {
+        (child, Status::Killed(libc::WTERMSIG(raw)))
+    })
+}
+
+fn with_pointers(words: &[impl AsRef<OsStr>], call: impl FnOnce(&[*const libc::c_char]) -> libc::c_long) -> Errno {
+    let words = words.iter().map(|word| CString::new(word.as_ref().as_bytes()));
+    let Ok(words) = words.collect::<std::result::Result<Vec<_>, _>>() else { return Errno::INVAL };
+    let pointers: Vec<_> = words.iter().map(|word| word.as_ptr()).chain([std::ptr::null()]).collect();
+    if words.is_empty() {
+        return Errno::NOENT;
+    }
+    check(call(&pointers)).err().unwrap_or(Errno::NOEXEC)
+}
+
+/// Becomes `command`, found as `env` finds it, with one more environment variable.
+/// Unlike `std`, it leaves signal masks and actions alone. Returns only on failure.
+pub fn exec(command: &[impl AsRef<OsStr>], variable: (&str, &str)) -> Errno {
+    // SAFETY: one thread, so nobody is reading the environment.
+    unsafe { std::env::set_var(variable.0, variable.1) };
+    // SAFETY: a null-terminated array of at least one C string.
+    with_pointers(command, |words| unsafe { libc::execvp(words[0], words.as_ptr()) }.into())
+}
+
+/// Becomes the program in an open file, with an empty environment. Returns only on failure.
+pub fn exec_file(program: Fd, arguments: &[&str]) -> Errno {
+    let environment = [std::ptr::null::<libc::c_char>()];
+    // SAFETY: two null-terminated arrays of C strings, and an empty path.
+    with_pointers(arguments, |words| unsafe {
+        libc::syscall(libc::SYS_execveat, program.0, c"".as_ptr(), words.as_ptr(), environment.as_ptr(), libc::AT_EMPTY_PATH)
+    })
+}

@@ -1,0 +1,43 @@
+//! Whose turn it is among the flows that wait for an allowance.
+
+use std::collections::VecDeque;
+
+/// Round robin in two queues that take turns, so that a flow that has just woken
+/// does not wait behind all the busy ones, and cannot starve them either.
+pub struct Turns<T> {
+    woken: VecDeque<T>,
+    busy: VecDeque<T>,
+    busy_next: bool,
+}
+
+impl<T> Default for Turns<T> {
+    fn default() -> Self {
+        Turns { woken: VecDeque::new(), busy: VecDeque::new(), busy_next: false }
+    }
+}
+
+impl<T> Turns<T> {
+    /// Adds a flow that had nothing to send until now.
+    pub fn wake(&mut self, flow: T) {
+        self.woken.push_back(flow);
+    }
+
+    /// Adds a flow that used up its turn.
+    pub fn again(&mut self, flow: T) {
+        self.busy.push_back(flow);
+    }
+
+    pub fn take(&mut self) -> Option<T> {
+        let busy = self.woken.is_empty() || (self.busy_next && !self.busy.is_empty());
+        self.busy_next = !busy;
+        if busy { self.busy.pop_front() } else { self.woken.pop_front() }
+    }
+
+    pub fn len(&self) -> usize {
+        self.woken.len() + self.busy.len()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.len() == 0
+    }
+}
