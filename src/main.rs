@@ -1,1 +1,95 @@
-fn main() {}
+//! The `weir` command.
+
+mod doctor;
+mod flows;
+mod log;
+mod ls;
+mod output;
+mod run;
+mod servers;
+mod stats;
+mod upgrade;
+
+use clap::error::{ContextKind, ErrorKind};
+use clap::{Parser, Subcommand};
+use std::process::ExitCode;
+
+/// Our own failure, as opposed to that of a command that we run.
+const FAILURE: u8 = 125;
+
+/// Gives any command a network that you can limit and inspect, without root.
+#[derive(Parser)]
+#[command(
+    name = "weir",
+    version,
+    after_help = "Example:\n  weir run --rate 8mbit -- curl -O https://example.org/big.iso"
+)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    Run(run::Options),
+    Ls(ls::Options),
+    Flows(flows::Options),
+    Stats(stats::Options),
+    Log(log::Options),
+    Upgrade(upgrade::Options),
+    Doctor(doctor::Options),
+    /// A server's first process, as `weir run` and `weir upgrade` start it
+    #[command(hide = true)]
+    Keeper {
+        #[arg(long)]
+        check: bool,
+        #[arg(default_value = "")]
+        socket: String,
+    },
+}
+
+fn main() -> ExitCode {
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
+            let _ = error.print();
+            return ExitCode::from(if error.use_stderr() { FAILURE } else { 0 });
+        }
+        Err(error) => {
+            output::say(&one_line(error));
+            return ExitCode::from(FAILURE);
+        }
+    };
+    let failure = if matches!(cli.command, Command::Run(_)) { FAILURE } else { 1 };
+    let done = |result: Result<(), String>| result.map(|()| 0);
+    let result = match cli.command {
+        Command::Run(options) => run::main(options),
+        Command::Ls(options) => done(ls::main(&options)),
+        Command::Flows(options) => done(flows::main(&options)),
+        Command::Stats(options) => done(stats::main(&options)),
+        Command::Log(options) => done(log::main(&options)),
+        Command::Upgrade(options) => upgrade::main(&options),
+        Command::Doctor(options) => doctor::main(&options),
+        Command::Keeper { check: true, .. } => {
+            done(netweir_server::keeper::check().and_then(|word| output::print(&format!("{word}\n"))))
+        }
+        Command::Keeper { socket, .. } => done(netweir_server::keeper::run(socket)),
+    };
+    ExitCode::from(result.unwrap_or_else(|message| {
+        output::say(&message);
+        failure
+    }))
+}
+
+/// A mistake on the command line, with its fix, as one line like all our messages.
+fn one_line(mut error: clap::Error) -> String {
+    error.remove(ContextKind::Usage);
+    // Its advice to write `--` before an unknown flag would run that flag as the command.
+    error.remove(ContextKind::Suggested);
+    let text = error.render().to_string();
+    let paragraphs = text.split("\n\n").filter(|paragraph| !paragraph.starts_with("For more information"));
+    let parts: Vec<_> =
+        paragraphs.map(|paragraph| paragraph.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
+    let message = parts.join("; ").trim_start_matches("error: ").replace("; tip: ", "; ");
+    if error.kind() == ErrorKind::ValueValidation { message } else { format!("{message}; see --help") }
+}

@@ -1,1 +1,29 @@
+//! How one talks to a server: the control protocol, its client, and the settings
+//! that a server starts with.
 
+mod client;
+pub mod protocol;
+mod publish;
+mod rate;
+pub mod registry;
+mod settings;
+
+pub use client::{Client, Error};
+pub use publish::{Publish, Transport};
+pub use rate::Rate;
+pub use settings::{Remedy, Settings, Uplink};
+
+/// Text from a user or a peer, made safe for one line of a terminal or a log.
+pub fn printable(text: &str) -> String {
+    let reorders = |c| matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
+    let escape = |c: char| if c.is_control() || reorders(c) { c.escape_default().to_string() } else { c.to_string() };
+    text.chars().map(escape).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn controls_become_text() {
+        assert_eq!(super::printable("é\n\x1b[2J\u{202e}"), "é\\n\\u{1b}[2J\\u{202e}");
+    }
+}

@@ -74,6 +74,11 @@ impl Refusals {
         self.ignored.retain(|&ignored| ignored != port);
     }
 
+    /// Ignores no port, and says so.
+    pub fn start_afresh(&mut self) {
+        *self = Refusals { changed: true, ..Refusals::default() };
+    }
+
     /// The ports not worth capturing, if they have changed since the last call.
     pub fn newly_ignored(&mut self) -> Option<&[u16]> {
         std::mem::take(&mut self.changed).then_some(&self.ignored)

@@ -35,11 +35,14 @@ pub fn runs<'a, 'b>(
     std::iter::from_fn(move || {
         let first = rest.first()?;
         let size = first.data.len();
-        let most = if size == 0 || size > largest(first.conversation) { 1 } else { MOST_SEGMENTS.min(MOST_BYTES / size) };
+        let most =
+            if size == 0 || size > largest(first.conversation) { 1 } else { MOST_SEGMENTS.min(MOST_BYTES / size) };
         let mut count = 1;
         while count < most
             && rest[count - 1].data.len() == size
-            && rest.get(count).is_some_and(|next| next.with(()) == first.with(()) && (1..=size).contains(&next.data.len()))
+            && rest
+                .get(count)
+                .is_some_and(|next| next.with(()) == first.with(()) && (1..=size).contains(&next.data.len()))
         {
             count += 1;
         }

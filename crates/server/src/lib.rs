@@ -1,1 +1,20 @@
+//! A server: its processes, their shared state, and the guests and uplinks at its edges.
+//! `docs/architecture.md` has the picture.
 
+mod controller;
+mod fixed;
+pub mod guests;
+pub mod keeper;
+mod netlink;
+mod orders;
+mod porter;
+mod roster;
+mod shelf;
+mod socket_table;
+mod start;
+mod state;
+mod uplinks;
+mod worker;
+
+pub use start::{Running, start};
+pub use worker::has_landlock;

@@ -38,9 +38,7 @@ pub(crate) fn parse(raw: &[u8]) -> Option<SocketAddr> {
     let family = u16::from_ne_bytes(*raw.first_chunk()?);
     let port = u16::from_be_bytes(*raw.get(2..)?.first_chunk()?);
     match i32::from(family) {
-        libc::AF_INET if raw.len() >= 16 => {
-            Some((Ipv4Addr::from(*raw[4..].first_chunk::<4>()?), port).into())
-        }
+        libc::AF_INET if raw.len() >= 16 => Some((Ipv4Addr::from(*raw[4..].first_chunk::<4>()?), port).into()),
         libc::AF_INET6 => {
             let ip = Ipv6Addr::from(*raw.get(8..)?.first_chunk::<16>()?);
             let scope = raw[24..].first_chunk().map_or(0, |bytes| u32::from_ne_bytes(*bytes));

@@ -16,9 +16,7 @@ pub fn calls() -> u64 {
 pub(crate) fn check<T: TryInto<usize>>(result: T) -> Result<usize> {
     // One thread: no locked increment on the packet path.
     CALLS.store(CALLS.load(Relaxed) + 1, Relaxed);
-    result.try_into().map_err(|_| {
-        Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO)
-    })
+    result.try_into().map_err(|_| Errno::from_io_error(&std::io::Error::last_os_error()).unwrap_or(Errno::IO))
 }
 
 /// A descriptor that a record in a mapping owns, so that it outlives the

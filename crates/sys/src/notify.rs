@@ -37,7 +37,9 @@ pub fn install(code: &[u8]) -> Result<Fd> {
     let program = crate::packet::program(code);
     let install = |flags: libc::c_ulong| {
         // SAFETY: the kernel copies `len` instructions out of `code`, which has that many.
-        Fd::opened(unsafe { libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program) })
+        Fd::opened(unsafe {
+            libc::syscall(libc::SYS_seccomp, libc::SECCOMP_SET_MODE_FILTER, flags, &raw const program)
+        })
     };
     // Without SPEC_ALLOW, kernels before 5.16 slow the guest with mitigations.
     let flags = libc::SECCOMP_FILTER_FLAG_NEW_LISTENER | libc::SECCOMP_FILTER_FLAG_SPEC_ALLOW;
@@ -72,7 +74,8 @@ impl Call {
         let local = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
         let remote = libc::iovec { iov_base: self.arguments[1] as *mut _, iov_len: bytes.len() };
         // SAFETY: the kernel writes at most `bytes`; `remote` is only an address in the other process.
-        match check(unsafe { libc::process_vm_readv(self.thread as i32, &raw const local, 1, &raw const remote, 1, 0) }) {
+        match check(unsafe { libc::process_vm_readv(self.thread as i32, &raw const local, 1, &raw const remote, 1, 0) })
+        {
             Ok(size) => Ok(address::parse(&bytes[..size])),
             Err(Errno::FAULT) => Ok(None),
             Err(errno) => Err(errno),

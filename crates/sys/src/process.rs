@@ -44,11 +44,25 @@ pub fn follow(parent: i32, signal: i32) -> bool {
     unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, signal as libc::c_ulong) == 0 && libc::getppid() == parent }
 }
 
+/// Sleeps until `parent` has died. All signals must be blocked.
+pub fn outlive(parent: i32) {
+    while follow(parent, libc::SIGUSR2) {
+        crate::signal::Set::of(&[libc::SIGUSR2]).take(true);
+    }
+}
+
+/// Whether `pid` is a living child of ours. A dead one is reaped.
+pub fn is_running_child(pid: i32) -> bool {
+    // SAFETY: a null status is allowed.
+    pid > 0 && unsafe { libc::waitpid(pid, std::ptr::null_mut(), libc::WNOHANG) } == 0
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Status {
     Exited(i32),
     Killed(i32),
     Stopped(i32),
+    Continued,
 }
 
 /// The next change in the child `pid`, or in any child for -1.
@@ -61,6 +75,8 @@ pub fn wait(pid: i32, flags: i32) -> Option<(i32, Status)> {
         (child, Status::Exited(libc::WEXITSTATUS(raw)))
     } else if libc::WIFSTOPPED(raw) {
         (child, Status::Stopped(libc::WSTOPSIG(raw)))
+    } else if libc::WIFCONTINUED(raw) {
+        (child, Status::Continued)
     } else {
         (child, Status::Killed(libc::WTERMSIG(raw)))
     })
@@ -90,6 +106,13 @@ pub fn exec_file(program: Fd, arguments: &[&str]) -> Errno {
     let environment = [std::ptr::null::<libc::c_char>()];
     // SAFETY: two null-terminated arrays of C strings, and an empty path.
     with_pointers(arguments, |words| unsafe {
-        libc::syscall(libc::SYS_execveat, program.0, c"".as_ptr(), words.as_ptr(), environment.as_ptr(), libc::AT_EMPTY_PATH)
+        libc::syscall(
+            libc::SYS_execveat,
+            program.0,
+            c"".as_ptr(),
+            words.as_ptr(),
+            environment.as_ptr(),
+            libc::AT_EMPTY_PATH,
+        )
     })
 }

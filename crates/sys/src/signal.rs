@@ -29,7 +29,9 @@ impl Set {
     /// A non-blocking descriptor from which each process reads its own blocked signals.
     pub fn descriptor(self) -> Result<Fd> {
         // SAFETY: the set is the 8 bytes stated.
-        Fd::opened(unsafe { libc::syscall(libc::SYS_signalfd4, -1, &raw const self.0, 8usize, libc::SFD_NONBLOCK) })
+        Fd::opened(unsafe {
+            libc::syscall(libc::SYS_signalfd4, -1, &raw const self.0, 8usize, libc::SFD_NONBLOCK | libc::SFD_CLOEXEC)
+        })
     }
 
     /// Takes one of these blocked signals: at once if one is pending, or else by waiting if asked.

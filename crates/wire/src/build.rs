@@ -1,6 +1,8 @@
 //! Frames built whole, with full checksums. For all but bulk datagrams, which use a template.
 
-use crate::{Device, ETHERNET_HEADER, Fragment, Ip, LINK_ADDRESS, OFFLOAD_HEADER, TCP, UDP, UDP_HEADER, WORKER_ADDRESS, icmp};
+use crate::{
+    Device, ETHERNET_HEADER, Fragment, Ip, LINK_ADDRESS, OFFLOAD_HEADER, TCP, UDP, UDP_HEADER, WORKER_ADDRESS, icmp,
+};
 use etherparse::checksum::Sum16BitWords;
 use std::net::{IpAddr, SocketAddr};
 
@@ -99,7 +101,9 @@ pub fn frames(device: Device, ip: &Ip, mut message: Vec<u8>, id: u32) -> Vec<Vec
     }
     let step = (if ip.source.is_ipv4() { room } else { room - 8 }) & !7;
     let pieces = message.chunks(step).zip((0..).step_by(step));
-    pieces.map(|(part, offset)| frame(part, Some(Fragment { id, offset, more: offset + step < message.len() }))).collect()
+    pieces
+        .map(|(part, offset)| frame(part, Some(Fragment { id, offset, more: offset + step < message.len() })))
+        .collect()
 }
 
 pub fn udp(source: u16, destination: u16, data: &[u8]) -> Vec<u8> {

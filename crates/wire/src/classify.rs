@@ -32,8 +32,10 @@ const DROP: u32 = 2;
 impl Verdicts {
     pub const SIGNALS: Verdicts = Verdicts { signal: ALL, refusal: 0, datagram: 0, unwanted: 0, rest: 0 };
     pub const DATAGRAMS: Verdicts = Verdicts { signal: 0, refusal: ALL, datagram: ALL, unwanted: 0, rest: 0 };
-    pub const LINK_INGRESS: Verdicts = Verdicts { signal: DROP, refusal: DROP, datagram: DROP, unwanted: DROP, rest: PASS };
-    pub const LOOPBACK_INGRESS: Verdicts = Verdicts { signal: DROP, refusal: DROP, datagram: PASS, unwanted: PASS, rest: PASS };
+    pub const LINK_INGRESS: Verdicts =
+        Verdicts { signal: DROP, refusal: DROP, datagram: DROP, unwanted: DROP, rest: PASS };
+    pub const LOOPBACK_INGRESS: Verdicts =
+        Verdicts { signal: DROP, refusal: DROP, datagram: PASS, unwanted: PASS, rest: PASS };
 
     fn finish(self, code: &mut Assembler) -> Vec<u8> {
         code.label("rest").op(RETURN, self.rest);

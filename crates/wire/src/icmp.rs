@@ -13,7 +13,9 @@ pub fn protocol_for(address: IpAddr) -> u8 {
 /// The identifier of an echo request.
 pub fn request_id(protocol: u8, message: &[u8]) -> Option<u16> {
     match (protocol, *message.first_chunk::<8>()?) {
-        (V4, [8, 0, _, _, high, low, ..]) | (V6, [128, 0, _, _, high, low, ..]) => Some(u16::from_be_bytes([high, low])),
+        (V4, [8, 0, _, _, high, low, ..]) | (V6, [128, 0, _, _, high, low, ..]) => {
+            Some(u16::from_be_bytes([high, low]))
+        }
         _ => None,
     }
 }
@@ -21,7 +23,9 @@ pub fn request_id(protocol: u8, message: &[u8]) -> Option<u16> {
 /// The identifier of an echo reply.
 pub fn reply_id(protocol: u8, message: &[u8]) -> Option<u16> {
     match (protocol, *message.first_chunk::<8>()?) {
-        (V4, [0, 0, _, _, high, low, ..]) | (V6, [129, 0, _, _, high, low, ..]) => Some(u16::from_be_bytes([high, low])),
+        (V4, [0, 0, _, _, high, low, ..]) | (V6, [129, 0, _, _, high, low, ..]) => {
+            Some(u16::from_be_bytes([high, low]))
+        }
         _ => None,
     }
 }
@@ -47,6 +51,7 @@ pub fn refused<'a>(packet: &Packet<'a>) -> Option<Packet<'a>> {
 pub enum Unreachable {
     Network,
     Host,
+    Port,
     Prohibited,
 }
 
@@ -64,6 +69,8 @@ impl Error {
         let (kind, code) = match (destination, why) {
             (IpAddr::V4(_), Unreachable::Network) => (3, 0),
             (IpAddr::V4(_), Unreachable::Host) => (3, 1),
+            (IpAddr::V4(_), Unreachable::Port) => (3, 3),
+            (IpAddr::V6(_), Unreachable::Port) => (1, 4),
             (IpAddr::V4(_), Unreachable::Prohibited) => (3, 13),
             (IpAddr::V6(_), Unreachable::Network) => (1, 0),
             (IpAddr::V6(_), Unreachable::Host) => (1, 3),

@@ -56,7 +56,8 @@ impl Inbox {
             self.slots = vec![Slot { part, peer: RawAddress::default(), control: Control([0; 256]) }; most];
             self.headers = vec![blank_header(); most];
         }
-        for ((header, slot), data) in self.headers.iter_mut().zip(&mut self.slots).zip(self.data.chunks_exact_mut(SLOT)) {
+        for ((header, slot), data) in self.headers.iter_mut().zip(&mut self.slots).zip(self.data.chunks_exact_mut(SLOT))
+        {
             slot.part.iov_base = data.as_mut_ptr().cast();
             let header = &mut header.msg_hdr;
             header.msg_iov = &raw mut slot.part;

@@ -1,0 +1,76 @@
+//! A client of one server.
+
+use crate::protocol::{Envelope, Request, Response, VERSION};
+use rustix::fs::{Mode, OFlags};
+use serde::de::DeserializeOwned;
+use std::io::{self, BufRead, BufReader, ErrorKind, Write};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::time::Duration;
+
+const PATIENCE: Duration = Duration::from_secs(10);
+/// A controller that dies with our request is replaced, so we ask again.
+const ATTEMPTS: usize = 5;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the server is not running")]
+    Gone,
+    #[error("{0}")]
+    Refused(String),
+    #[error("the server does not answer: {0}")]
+    Silent(io::Error),
+    #[error("cannot read the server's answer: {0}")]
+    Garbled(#[from] serde_json::Error),
+}
+
+impl From<io::Error> for Error {
+    fn from(error: io::Error) -> Error {
+        match error.kind() {
+            ErrorKind::ConnectionRefused | ErrorKind::NotFound => Error::Gone,
+            _ => Error::Silent(error),
+        }
+    }
+}
+
+pub struct Client {
+    /// The socket's file, which keeps working if its path is long or is removed.
+    file: OwnedFd,
+}
+
+impl Client {
+    pub fn open(socket: &Path) -> Result<Client, Error> {
+        let file = rustix::fs::open(socket, OFlags::PATH | OFlags::CLOEXEC, Mode::empty());
+        Ok(Client { file: file.map_err(io::Error::from)? })
+    }
+
+    pub fn ask<T: DeserializeOwned>(&self, request: Request) -> Result<T, Error> {
+        let mut line = serde_json::to_vec(&Envelope { version: VERSION, request })?;
+        line.push(b'\n');
+        for _ in 0..ATTEMPTS {
+            match self.exchange(&line) {
+                Ok(answer) if answer.ends_with('\n') => {
+                    return match serde_json::from_str(&answer)? {
+                        Response::Ok(value) => Ok(value),
+                        Response::Error(message) => Err(Error::Refused(message)),
+                    };
+                }
+                Err(error) if !matches!(error.kind(), ErrorKind::ConnectionReset | ErrorKind::BrokenPipe) => {
+                    return Err(error.into());
+                }
+                _ => {}
+            }
+        }
+        Err(Error::Silent(ErrorKind::ConnectionReset.into()))
+    }
+
+    fn exchange(&self, request: &[u8]) -> io::Result<String> {
+        let mut stream = UnixStream::connect(format!("/proc/self/fd/{}", self.file.as_raw_fd()))?;
+        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.write_all(request)?;
+        let mut answer = String::new();
+        BufReader::new(stream).read_line(&mut answer)?;
+        Ok(answer)
+    }
+}

@@ -1,0 +1,64 @@
+//! What a server is started with. It is stored as JSON beside the server's state,
+//! so a field may be added, with a default, but never changed.
+
+use crate::Rate;
+use serde::{Deserialize, Serialize};
+use std::net::IpAddr;
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Settings {
+    pub name: String,
+    pub up: Rate,
+    pub down: Rate,
+    pub uplink: Uplink,
+    /// Whether to learn host names from DNS answers, for a report.
+    pub names: bool,
+    pub disabled: Vec<Remedy>,
+    /// The command's first process.
+    pub pid: i32,
+    /// Whether the guest's `bind` and `listen` calls come to us.
+    pub supervised: bool,
+    /// The guest's interface, which has the index of the host's that it stands for.
+    pub link_index: u32,
+    /// Builds with debug assertions crash on any stream to this port, for tests.
+    pub fatal_port: Option<u16>,
+}
+
+impl Settings {
+    pub fn uses(&self, remedy: Remedy) -> bool {
+        !self.disabled.contains(&remedy)
+    }
+}
+
+/// What pins the way out.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Uplink {
+    pub source: Option<IpAddr>,
+    pub interface: Option<String>,
+    pub dns: Option<IpAddr>,
+}
+
+impl Uplink {
+    pub fn is_pinned(&self) -> bool {
+        self.source.is_some() || self.interface.is_some()
+    }
+}
+
+/// An optimisation that can be turned off, to measure what it gains.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Remedy {
+    /// No system calls that move no data.
+    Quiet,
+    /// Offloads, and many datagrams to a call.
+    Batch,
+    /// Remembering the last conversation.
+    Cache,
+    Splice,
+    /// Header templates.
+    Template,
+    /// Polling briefly before sleep.
+    Poll,
+}

@@ -1,0 +1,113 @@
+//! Making the guest and the relay match a plan. It works from what they have now,
+//! so a new controller can finish what a dead one began.
+
+use super::survey::{addresses, routes, summarise};
+use super::{Plan, Prefix, Route, is_link_local};
+use crate::fixed;
+use crate::guests::link::{LOCAL_TABLE, relay_index};
+use crate::netlink::{Netlink, family};
+use netlink_packet_route::RouteNetlinkMessage as Message;
+use netlink_packet_route::address::{AddressAttribute, AddressFlags, AddressMessage};
+use netlink_packet_route::route::{RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteProtocol, RouteType};
+use netweir_control::Settings;
+use netweir_sys::Result;
+use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+/// Marks the routes that are ours to change.
+const OURS: RouteProtocol = RouteProtocol::Other(119);
+/// Nobody has these. Routing through them keeps the neighbour table to one entry each.
+const GATEWAY_V4: Ipv4Addr = Ipv4Addr::new(169, 254, 255, 254);
+const GATEWAY_V6: Ipv6Addr = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0x7765, 0x6972);
+
+pub fn apply(plan: &Plan, settings: &Settings) -> Result<()> {
+    let (guest, relay) = (Netlink(fixed::GUEST_NETLINK), Netlink(fixed::RELAY_NETLINK));
+    guest.drain();
+    relay.drain();
+    let link = settings.link_index;
+
+    // In the relay everything is local, except the guest.
+    let back = |address: &Prefix| {
+        let to = Prefix { ip: address.ip, length: if address.ip.is_ipv4() { 32 } else { 128 } };
+        Route { to, kind: RouteType::Unicast.into(), source: None }
+    };
+    match_routes(relay, &plan.addresses.iter().map(back).collect(), |route| {
+        let mut message = route_message(route, LOCAL_TABLE);
+        message.attributes.push(RouteAttribute::Oif(relay_index(settings)));
+        message
+    })?;
+
+    let present = || -> Result<BTreeSet<_>> {
+        Ok(addresses(guest)?.into_iter().filter(|(_, index)| *index == link).map(|(address, _)| address).collect())
+    };
+    for stale in present()?.difference(&plan.addresses) {
+        let _ = guest.ask(Message::DelAddress(address_message(stale, link)));
+    }
+    // Read again: removing an address removes the others in its subnet.
+    let added: Vec<_> = plan.addresses.difference(&present()?).copied().collect();
+    let added: Vec<_> = added
+        .iter()
+        .filter(|address| guest.replace(Message::NewAddress(address_message(address, link))).is_ok())
+        .collect();
+    for address in added.iter().filter(|address| address.ip.is_ipv6() && !is_link_local(address.ip)) {
+        await_local(guest, address.ip);
+    }
+
+    match_routes(guest, &plan.routes, |route| {
+        let mut message = route_message(route, RouteHeader::RT_TABLE_MAIN);
+        if message.header.kind == RouteType::Unicast {
+            let gateway = if route.to.ip.is_ipv4() { IpAddr::V4(GATEWAY_V4) } else { IpAddr::V6(GATEWAY_V6) };
+            message.header.flags = RouteFlags::Onlink;
+            message.attributes.extend([RouteAttribute::Oif(link), RouteAttribute::Gateway(gateway.into())]);
+        }
+        message
+    })
+}
+
+/// An IPv6 address takes packets only a moment after it is added.
+fn await_local(guest: Netlink, ip: IpAddr) {
+    for _ in 0..2000 {
+        if guest.route_to(ip).is_ok_and(|route| route.header.kind == RouteType::Local) {
+            return;
+        }
+        std::thread::sleep(std::time::Duration::from_micros(50));
+    }
+}
+
+/// A route that the guest's kernel refuses, as one of a disabled IP version, is left out.
+fn match_routes(netlink: Netlink, wanted: &BTreeSet<Route>, message: impl Fn(&Route) -> RouteMessage) -> Result<()> {
+    let present: BTreeSet<_> =
+        routes(netlink)?.iter().filter(|route| route.header.protocol == OURS).map(summarise).collect();
+    for route in wanted.difference(&present) {
+        let _ = netlink.replace(Message::NewRoute(message(route)));
+    }
+    let destinations: BTreeSet<_> = wanted.iter().map(|route| route.to).collect();
+    for route in present.iter().filter(|route| !destinations.contains(&route.to)) {
+        let _ = netlink.ask(Message::DelRoute(message(route)));
+    }
+    Ok(())
+}
+
+fn route_message(route: &Route, table: u8) -> RouteMessage {
+    let mut message = RouteMessage::default();
+    let header = &mut message.header;
+    (header.address_family, header.destination_prefix_length) = (family(route.to.ip), route.to.length);
+    (header.table, header.protocol, header.kind) = (table, OURS, route.kind.into());
+    message.attributes.push(RouteAttribute::Destination(route.to.ip.into()));
+    message.attributes.extend(route.source.map(|source| RouteAttribute::PrefSource(source.into())));
+    message
+}
+
+fn address_message(address: &Prefix, index: u32) -> AddressMessage {
+    let mut message = AddressMessage::default();
+    (message.header.family, message.header.prefix_len, message.header.index) =
+        (family(address.ip), address.length, index);
+    let flags =
+        if is_link_local(address.ip) { AddressFlags::Nodad } else { AddressFlags::Nodad | AddressFlags::Noprefixroute };
+    message.attributes = vec![
+        AddressAttribute::Local(address.ip),
+        AddressAttribute::Address(address.ip),
+        AddressAttribute::Flags(flags),
+    ];
+    message
+}

@@ -1,0 +1,10 @@
+//! The kinds of guest, and what they have in common.
+
+pub mod command;
+mod link;
+pub(crate) mod mirror;
+mod refusal;
+
+pub(crate) use link::{relay_index, segments_datagrams};
+pub use mirror::check_uplink;
+pub use refusal::{Step, StepError};

@@ -1,0 +1,78 @@
+//! What the controller asks of the worker. Both always run the same binary.
+//!
+//! The worker leaves an order in the socket until it has answered, so its successor
+//! carries it out again: every order must be safe to repeat.
+
+use crate::fixed;
+use netweir_control::Transport;
+use netweir_sys::{Errno, passing};
+use serde::{Deserialize, Serialize};
+use std::net::{IpAddr, SocketAddr};
+use std::os::fd::OwnedFd;
+
+pub const LONGEST: usize = 16 << 10;
+
+/// A socket of the guest's.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct GuestSocket {
+    pub inode: u64,
+    /// The inotify watch on it, or zero if the controller polls for it.
+    pub watch: i32,
+    pub protocol: Transport,
+    pub address: SocketAddr,
+    pub v6_only: bool,
+    pub reuse_address: bool,
+    pub reuse_port: bool,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub enum Order {
+    /// Gives the socket a twin on the host. Port zero lets the host choose.
+    Bind(GuestSocket),
+    /// Has the twin listen, binding it first if need be.
+    Listen(GuestSocket),
+    Release {
+        inode: u64,
+    },
+    Publish {
+        protocol: Transport,
+        host: SocketAddr,
+        guest: u16,
+    },
+    Addresses(Vec<IpAddr>),
+    /// Answered with the inotify instance.
+    Watcher,
+    Time {
+        milliseconds: u32,
+    },
+    /// Closes the twins of closed sockets; all ports if the guest has gone.
+    Settle {
+        guest_gone: bool,
+    },
+}
+
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub struct Done {
+    pub port: u16,
+    /// The port is the target of a `-p`, and has no twin.
+    pub published: bool,
+}
+
+pub type Answer = (u64, Result<Done, i32>);
+
+/// Waits until a worker has carried out the order.
+pub fn give(order: &Order) -> Result<(Done, Vec<OwnedFd>), Errno> {
+    // The clock tells this order's answer from those that a dead controller left.
+    let number = netweir_sys::now();
+    let message = serde_json::to_vec(&(number, order)).map_err(|_| Errno::INVAL)?;
+    passing::send(fixed::TO_WORKER, &message, &[])?;
+    loop {
+        let mut buffer = [0; 256];
+        let (size @ 1.., fds) = passing::receive(fixed::TO_WORKER, &mut buffer)? else { return Err(Errno::PIPE) };
+        if let Ok((answered, result)) = serde_json::from_slice::<Answer>(&buffer[..size])
+            && answered == number
+        {
+            return result.map(|done| (done, fds)).map_err(Errno::from_raw_os_error);
+        }
+    }
+}

@@ -1,0 +1,140 @@
+//! The flow mapping: everything that a worker must leave to its successor.
+//!
+//! Plain data without pointers. Only the worker writes it. Any change to the layout,
+//! or to the meaning of a field, needs a new [`VERSION`] and a migration.
+
+mod records;
+mod table;
+
+pub use records::*;
+pub use table::{Slots, Table};
+
+use netweir_flow::{Endpoint, Flag};
+use netweir_sys::Fd;
+use netweir_sys::epoll::Event;
+use netweir_tree::Vif;
+use std::cell::Cell;
+use zerocopy::FromBytes;
+
+const MAGIC: [u8; 8] = *b"netweir\0";
+/// Covers this mapping, the roster, the fixed descriptors and the shelf's messages.
+pub const VERSION: u32 = 1;
+
+pub const MOST_FLOWS: usize = 65536;
+pub const MOST_ADDRESSES: usize = 256;
+pub const PIPES: usize = 64;
+/// Enough of a frame for its IP and TCP headers.
+pub const SIGNAL_SIZE: usize = 144;
+
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct State {
+    magic: Cell<[u8; 8]>,
+    version: Cell<u32>,
+    pub guest_gone: Flag,
+    /// The guest has gone, and everything that it wrote has left.
+    pub drained: Flag,
+    /// One bit for each notice that is given only once.
+    pub told: Cell<u16>,
+    pub journal: Journal,
+    pub counters: Counters,
+    pub vifs: [Vif; 1],
+    /// The inotify instance that reports the guest's closed sockets.
+    pub watcher: Cell<Fd>,
+    /// The guest's addresses, which are also the host's.
+    pub addresses: Table<Cell<Endpoint>, MOST_ADDRESSES>,
+    pub pipes: [Cell<[Fd; 2]>; PIPES],
+    pub doors: [Door; 256],
+    pub flows: Table<Flow, MOST_FLOWS>,
+    pub ports: Table<Port, 65536>,
+    pub conversations: Table<Conversation, 16384>,
+    pub hosts: Table<Host, 4096>,
+    pub names: Table<Name, 4096>,
+}
+
+/// What the worker is in the middle of. The kernel writes what it hands over straight
+/// into here, since it will not hand it over twice.
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct Journal {
+    /// The flow at hand, plus one.
+    pub flow: Cell<u32>,
+    /// The listener's token while a socket is accepted but not yet in a record.
+    pub accepting: Cell<u64>,
+    pub events: [Cell<Event>; 128],
+    /// Frames from the link and from the loopback, zeroed once handled.
+    pub signals: [[Cell<[u8; SIGNAL_SIZE]>; 16]; 2],
+    /// inotify's events, each as its watch, mask, cookie and length.
+    pub closed: Cell<[[i32; 4]; 16]>,
+}
+
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct Counters {
+    pub bytes: Cell<u64>,
+    pub frames: Cell<u64>,
+    pub system_calls: Cell<u64>,
+    pub copied_bytes: Cell<u64>,
+    pub wakeups: Cell<u64>,
+    pub connections: Cell<u64>,
+    pub refused_over_quota: Cell<u64>,
+    pub shelved: Cell<u64>,
+    /// Nanoseconds, by [`Layer`].
+    pub layers: [Cell<u64>; 6],
+}
+
+/// Where the worker's time goes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Layer {
+    Flow,
+    Guest,
+    Uplink,
+    Tree,
+    Polling,
+    Asleep,
+}
+
+impl State {
+    pub fn stamp(&self) {
+        self.magic.set(MAGIC);
+        self.version.set(VERSION);
+    }
+
+    /// Maps a running server's state, if this binary can read it.
+    pub fn open(file: Fd) -> Result<&'static State, String> {
+        let mut header = [0; 12];
+        let _ = rustix::io::pread(file, &mut header, 0);
+        let [magic @ .., a, b, c, d] = header;
+        match (magic, u32::from_ne_bytes([a, b, c, d])) {
+            (MAGIC, VERSION) => {
+                netweir_sys::mapping::map(file).map_err(|error| format!("cannot map the state: {error}"))
+            }
+            (MAGIC, version) => {
+                Err(format!("the server's state has version {version}, and this binary reads version {VERSION}"))
+            }
+            _ => Err("this is not a server's process; use `weir run`".into()),
+        }
+    }
+
+    /// Whether an address is on the guest's loopback, as it is on the host's.
+    pub fn is_local(&self, ip: std::net::IpAddr) -> bool {
+        ip.is_loopback() || self.addresses.rows().any(|(_, address)| address.get().ip() == ip)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::roster::Roster;
+    use std::mem::offset_of;
+
+    /// If this fails, running servers can no longer be upgraded: see the module's comment.
+    #[test]
+    fn version_1_keeps_its_layout() {
+        let rows =
+            [size_of::<Flow>(), size_of::<Port>(), size_of::<Conversation>(), size_of::<Host>(), size_of::<Name>()];
+        let whole = [offset_of!(State, version), offset_of!(State, vifs), size_of::<State>(), size_of::<Roster>()];
+        assert_eq!((VERSION, rows), (1, [0, 0, 0, 0, 0]));
+        assert_eq!(whole, [8, 0, 0, 0]);
+    }
+}

@@ -1,0 +1,7 @@
+//! What carries the traffic that leaves the root of the tree.
+
+mod pacing;
+mod sockets;
+
+pub use pacing::Pacing;
+pub use sockets::{Sockets, prepare_stream, unspecified};

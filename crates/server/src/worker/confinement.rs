@@ -1,0 +1,109 @@
+//! The worker reads what guests and peers send, so it gives up all that it does not need:
+//! capabilities, the file system, other processes, and most system calls.
+
+use landlock::{ABI, Access, AccessFs, CompatLevel, Compatible, Ruleset, RulesetAttr, Scope};
+use rustix::thread::{CapabilitySet, CapabilitySets};
+use seccompiler::{
+    BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
+};
+use std::collections::BTreeMap;
+use std::error::Error;
+
+const ALLOWED: &[libc::c_long] = &[
+    libc::SYS_accept4,
+    libc::SYS_bind,
+    libc::SYS_brk,
+    libc::SYS_clock_gettime,
+    libc::SYS_close,
+    libc::SYS_close_range,
+    libc::SYS_connect,
+    libc::SYS_epoll_ctl,
+    libc::SYS_epoll_pwait2,
+    libc::SYS_exit,
+    libc::SYS_exit_group,
+    libc::SYS_getrandom,
+    libc::SYS_getsockname,
+    libc::SYS_getsockopt,
+    libc::SYS_inotify_init1,
+    libc::SYS_listen,
+    libc::SYS_madvise,
+    libc::SYS_mremap,
+    libc::SYS_munmap,
+    libc::SYS_pipe2,
+    #[cfg(target_arch = "x86_64")]
+    libc::SYS_poll,
+    libc::SYS_ppoll,
+    libc::SYS_pread64,
+    libc::SYS_read,
+    libc::SYS_recvfrom,
+    libc::SYS_recvmmsg,
+    libc::SYS_recvmsg,
+    libc::SYS_restart_syscall,
+    libc::SYS_sched_yield,
+    libc::SYS_sendmmsg,
+    libc::SYS_sendmsg,
+    libc::SYS_sendto,
+    libc::SYS_setsockopt,
+    libc::SYS_shutdown,
+    libc::SYS_splice,
+    libc::SYS_write,
+];
+
+/// Calls that are allowed if one argument, by its position, has one of these values.
+const RESTRICTED: &[(libc::c_long, u8, &[i32])] = &[
+    (libc::SYS_socket, 0, &[libc::AF_INET, libc::AF_INET6]),
+    (libc::SYS_mmap, 2, &[libc::PROT_READ | libc::PROT_WRITE]),
+    (libc::SYS_fcntl, 1, &[libc::F_GETFD, libc::F_SETPIPE_SZ]),
+    // FIONREAD, SIOCOUTQ, SIOCATMARK and SIOCOUTQNSD.
+    (libc::SYS_ioctl, 1, &[0x541b, 0x5411, 0x8905, 0x894b]),
+];
+
+pub fn enter() -> Result<(), String> {
+    drop_capabilities()
+        .and_then(|()| leave_the_file_system())
+        .and_then(|()| filter_calls())
+        .map_err(|error| format!("cannot confine itself: {error}"))
+}
+
+pub fn has_landlock() -> bool {
+    let rules = Ruleset::default().set_compatibility(CompatLevel::HardRequirement).handle_access(AccessFs::Execute);
+    rules.and_then(Ruleset::create).is_ok()
+}
+
+/// Root's worker keeps what it needs to bind low ports and to ping.
+fn drop_capabilities() -> Result<(), Box<dyn Error>> {
+    let kept =
+        rustix::thread::capabilities(None)?.permitted & (CapabilitySet::NET_BIND_SERVICE | CapabilitySet::NET_RAW);
+    Ok(rustix::thread::set_capabilities(
+        None,
+        CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() },
+    )?)
+}
+
+/// As far as the kernel has Landlock. The filter forbids opening files in any case.
+fn leave_the_file_system() -> Result<(), Box<dyn Error>> {
+    let rules = Ruleset::default().handle_access(AccessFs::from_all(ABI::V6))?.scope(Scope::from_all(ABI::V6))?;
+    // It also fails for a run that is nested deeper than Landlock's sixteen layers.
+    let _ = rules.create()?.restrict_self();
+    Ok(())
+}
+
+fn filter_calls() -> Result<(), Box<dyn Error>> {
+    let mut rules: BTreeMap<_, _> = ALLOWED.iter().map(|&call| (call, Vec::new())).collect();
+    for &(call, argument, values) in RESTRICTED {
+        let rule = |value: &i32| {
+            let condition = SeccompCondition::new(
+                argument,
+                SeccompCmpArgLen::Dword,
+                SeccompCmpOp::Eq,
+                value.cast_unsigned().into(),
+            )?;
+            SeccompRule::new(vec![condition])
+        };
+        rules.insert(call, values.iter().map(rule).collect::<Result<_, _>>()?);
+    }
+    let refuse = SeccompAction::Errno(libc::EPERM.cast_unsigned());
+    let program: BpfProgram =
+        SeccompFilter::new(rules, refuse, SeccompAction::Allow, std::env::consts::ARCH.try_into()?)?.try_into()?;
+    Ok(seccompiler::apply_filter(&program)?)
+}

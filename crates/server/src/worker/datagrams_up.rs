@@ -1,0 +1,238 @@
+//! Datagrams and pings from the guest to the host's sockets.
+
+use super::outbound::unreachable;
+use super::{Worker, datagram_socket};
+use crate::fixed;
+use crate::state::{Conversation, Layer, Protocol};
+use netweir_flow::Endpoint;
+use netweir_flow::runs::{self, Datagram};
+use netweir_sys::datagram::{Envelope, Outbox};
+use netweir_sys::{Errno, packet};
+use netweir_tree::Direction;
+use netweir_wire::classify::{self, Verdicts};
+use netweir_wire::{DEFAULT_TTL, Device, Frame, Ip, MTU, Packet, UDP, UDP_HEADER, Udp, build, icmp};
+
+pub const BATCH: usize = 64;
+
+impl Worker {
+    pub(super) fn batch(&self) -> usize {
+        if self.remedies.batch { BATCH } else { 1 }
+    }
+
+    /// Reads what the guest has sent so far, within a bound, in case it is still sending.
+    pub(super) fn read_waiting_frames(&mut self) {
+        for device in [Device::Link, Device::Loopback] {
+            for _ in 0..4096 / self.batch() {
+                if self.read_frames(device) < self.batch() {
+                    break;
+                }
+            }
+        }
+    }
+
+    /// Handles one batch, and returns its size.
+    pub(super) fn read_frames(&mut self, device: Device) -> usize {
+        let (mut inbox, most) = (std::mem::take(&mut self.inbox), self.batch());
+        let count = self.meter.within(Layer::Guest, || inbox.receive(datagram_socket(device), most, 0)).unwrap_or(0);
+        let mut datagrams = Vec::with_capacity(count);
+        for bytes in (0..count).map(|index| inbox.data(index)) {
+            self.meter.frames(1, bytes.len());
+            let Some(Frame { packet, segment }) = Frame::parse(bytes) else { continue };
+            let Some(fragment) = packet.fragment else {
+                self.sort(device, &packet, segment, &mut datagrams);
+                continue;
+            };
+            if let Some(payload) = self.reassembly.add(self.now, &packet.ip, fragment, packet.payload) {
+                self.meter.copied(payload.len());
+                // It is not in the inbox, so it leaves now, behind what came before it.
+                let mut all = std::mem::take(&mut datagrams);
+                self.sort(device, &Packet { ip: packet.ip, fragment: None, payload: &payload }, None, &mut all);
+                self.forward(Direction::Up, &all);
+            }
+        }
+        self.forward(Direction::Up, &datagrams);
+        self.inbox = inbox;
+        self.refilter_loopback();
+        count
+    }
+
+    /// Adds the datagrams in a whole packet to those that are to leave.
+    fn sort<'a>(
+        &mut self,
+        device: Device,
+        packet: &Packet<'a>,
+        segment: Option<u16>,
+        out: &mut Vec<Datagram<&'a [u8]>>,
+    ) {
+        let ip = &packet.ip;
+        let udp = (ip.protocol == UDP).then(|| Udp::parse(ip, packet.payload)).flatten().filter(Udp::is_whole);
+        match (device, udp) {
+            (Device::Link, _) if self.is_forged(ip.source, ip.destination) => {
+                self.lanes[Direction::Up].path.count_drops(1)
+            }
+            (Device::Link, Some(udp)) => {
+                self.collect(ip, (udp.source.into(), udp.destination.into()), udp.data, segment, false, out)
+            }
+            (Device::Link, None) => {
+                if let Some(id) = icmp::request_id(ip.protocol, packet.payload) {
+                    let ends = (Endpoint::new(ip.source, id), Endpoint::new(ip.destination, 0));
+                    self.collect(ip, ends, packet.payload, None, false, out);
+                }
+            }
+            (Device::Loopback, Some(udp)) => self.refusals.saw(ip, &udp, segment),
+            (Device::Loopback, None) => {
+                let quoted = icmp::refused(packet)
+                    .filter(|quoted| quoted.ip.protocol == UDP && self.state.is_local(quoted.ip.destination));
+                if let Some(seen) = quoted
+                    .and_then(|quoted| self.refusals.refused(&quoted.ip, &Udp::parse(&quoted.ip, quoted.payload)?))
+                {
+                    let mut all = std::mem::take(out);
+                    self.collect(
+                        &seen.ip,
+                        (seen.source.into(), seen.destination.into()),
+                        &seen.data,
+                        seen.segment,
+                        true,
+                        &mut all,
+                    );
+                    self.forward(Direction::Up, &all);
+                }
+            }
+        }
+    }
+
+    fn collect<'a>(
+        &mut self,
+        ip: &Ip,
+        ends: (Endpoint, Endpoint),
+        data: &'a [u8],
+        segment: Option<u16>,
+        local: bool,
+        out: &mut Vec<Datagram<&'a [u8]>>,
+    ) {
+        let protocol = if ip.protocol == UDP { Protocol::UDP } else { Protocol::PING };
+        match self.conversation_up(protocol, ends.0, ends.1, local) {
+            Ok(conversation) => out.extend(runs::segments(data, segment).map(|data| Datagram {
+                conversation,
+                ttl: ip.ttl,
+                tos: ip.tos,
+                data,
+            })),
+            Err(errno) => {
+                self.report_failure(errno, protocol, ends, if local { Device::Loopback } else { Device::Link }, data)
+            }
+        }
+    }
+
+    pub(super) fn refilter_loopback(&mut self) {
+        if let Some(ignored) = self.refusals.newly_ignored() {
+            let _ = packet::filter(fixed::LOOPBACK_DATAGRAMS, &classify::loopback(Verdicts::DATAGRAMS, ignored));
+        }
+    }
+
+    /// The most that one datagram may carry and still be a segment of a larger message.
+    pub(super) fn largest_segment(talk: &Conversation, offloaded: bool) -> usize {
+        let headers = UDP_HEADER + if talk.remote.get().is_v6() { 40 } else { 20 };
+        if offloaded && talk.protocol.get() == Protocol::UDP { MTU - headers } else { 0 }
+    }
+
+    pub(super) fn send_up(&mut self, datagrams: &[Datagram<&[u8]>]) {
+        let (talks, batch) = (&self.state.conversations, self.remedies.batch);
+        let port_of = |datagram: &Datagram<&[u8]>| talks[datagram.conversation].port.get();
+        for group in datagrams.chunk_by(|one, other| batch && port_of(one) == port_of(other)) {
+            let largest = |id| Worker::largest_segment(&talks[id], batch && !talks[id].unsegmented.get());
+            let runs: Vec<_> = runs::runs(group, largest).collect();
+            for (index, errno) in self.send_runs(&runs) {
+                self.send_again(runs[index], errno);
+            }
+        }
+    }
+
+    /// Sends runs that share a port, and returns those that failed.
+    fn send_runs(&mut self, runs: &[&[Datagram<&[u8]>]]) -> Vec<(usize, Errno)> {
+        let (mut outbox, mut socket, mut failed) = (Outbox::default(), netweir_sys::Fd::NONE, Vec::new());
+        for run in runs {
+            let talk = &self.state.conversations[run[0].conversation];
+            let port = &self.state.ports[talk.port.get()];
+            let (v6, remote) = (port.v6.get(), talk.remote.get().address());
+            let to = self
+                .uplink
+                .redirect(remote)
+                .filter(|_| port.origin.get() == crate::state::Origin::DNS_MAPPING)
+                .unwrap_or(remote);
+            let from = match (talk.inbound.get(), talk.local.get()) {
+                (true, _) => Some(talk.asked.get().ip()).filter(|ip| !ip.is_multicast()),
+                (false, true) if to == remote => Some(talk.guest.get().ip()),
+                _ => None,
+            };
+            let ttl = Some(run[0].ttl).filter(|&ttl| ttl != DEFAULT_TTL && ttl != 0);
+            let envelope = Envelope {
+                to: Some(self.uplink.spell(v6, to)),
+                from,
+                ttl,
+                tos: run[0].tos,
+                segment: runs::segment_size(run),
+            };
+            outbox.push(&envelope, run.iter().map(|datagram| datagram.data));
+            self.meter.copied(run.iter().map(|datagram| datagram.data.len()).sum());
+            socket = port.socket.get();
+        }
+        self.meter.within(Layer::Uplink, || outbox.send(socket, |index, errno| failed.push((index, errno))));
+        failed
+    }
+
+    /// A send also fails for an ICMP error about an earlier datagram, or because the
+    /// route takes no offloads. So only a datagram that fails alone, twice, has failed.
+    fn send_again(&mut self, run: &[Datagram<&[u8]>], errno: Errno) {
+        let talk = &self.state.conversations[run[0].conversation];
+        if errno == Errno::AGAIN {
+            return self.lanes[Direction::Up].path.count_drops(run.len() as u64);
+        }
+        if run.len() > 1 && matches!(errno, Errno::INVAL | Errno::IO | Errno::MSGSIZE) {
+            talk.unsegmented.set(true);
+        }
+        for single in run.chunks(1) {
+            if let Some(&(_, errno)) =
+                self.send_runs(&[single]).first().and_then(|_| self.send_runs(&[single]).pop()).as_ref()
+            {
+                let ends = (talk.guest.get(), talk.remote.get());
+                self.report_failure(errno, talk.protocol.get(), ends, talk.device(), single[0].data);
+            }
+        }
+    }
+
+    fn report_failure(
+        &mut self,
+        errno: Errno,
+        protocol: Protocol,
+        ends: (Endpoint, Endpoint),
+        device: Device,
+        data: &[u8],
+    ) {
+        self.lanes[Direction::Up].path.count_drops(1);
+        if let Some(why) = unreachable(errno) {
+            let remote = ends.1.ip();
+            self.report_error(icmp::Error::unreachable(why, remote), remote, protocol, ends, device, data);
+        }
+    }
+
+    /// Gives the guest an ICMP error about one of its datagrams or pings.
+    pub(super) fn report_error(
+        &mut self,
+        error: icmp::Error,
+        sender: std::net::IpAddr,
+        protocol: Protocol,
+        (guest, remote): (Endpoint, Endpoint),
+        device: Device,
+        data: &[u8],
+    ) {
+        let (number, original) = match protocol {
+            Protocol::UDP => (UDP, build::udp(guest.port(), remote.port(), data)),
+            _ => (icmp::protocol_for(guest.ip()), icmp::with_id(data, guest.port())),
+        };
+        let (ip, message) = error.about(sender, &Ip::new(guest.ip(), remote.ip(), number), &original);
+        // An error that the host itself raised comes from an address that is the guest's too.
+        let device = if self.state.is_local(ip.source) { Device::Loopback } else { device };
+        self.send_to_guest(device, &ip, message);
+    }
+}

@@ -1,0 +1,255 @@
+//! The life of a TCP flow's record: made, found, timed, swept and ended.
+
+use super::timers::Timer;
+use super::token::{GENERATIONS, Token};
+use super::{EPOLL, Notice, Worker};
+use crate::shelf;
+use crate::state::{Flow, HostKey, Layer, Phase, Slots, State};
+use netweir_flow::stream::Side;
+use netweir_flow::{Endpoint, commit};
+use netweir_sys::{Fd, epoll};
+use netweir_tree::{MILLISECOND, SECOND, VifId, add};
+use rustc_hash::FxHashMap;
+
+const SWEEP_INTERVAL: u64 = SECOND;
+/// A guest that does not finish a handshake that we let through has given up.
+const ADMISSION_TIME: u64 = 10 * SECOND;
+/// Once the guest has gone, a stream that delivers nothing for this long is reset.
+const DRAIN_TIME: u64 = 60 * SECOND;
+/// How long a socket that the guest has half closed may be silent before the relay asks after it.
+const HALF_CLOSED_PROBE_SECONDS: i32 = 75;
+
+const READING: u32 = epoll::IN | epoll::URGENT | epoll::PEER_CLOSED;
+const EDGES: u32 = READING | epoll::OUT | epoll::EDGE;
+
+pub struct Flows {
+    slots: Slots,
+    index: FxHashMap<(Endpoint, Endpoint), u32>,
+}
+
+impl Flows {
+    pub fn new(state: &State) -> Flows {
+        let current = state.flows.rows().filter(|(_, flow)| flow.is_live() && !flow.superseded.get());
+        Flows {
+            slots: Slots::scan(&state.flows, Flow::is_live),
+            index: current.map(|(id, flow)| (flow.key(), id)).collect(),
+        }
+    }
+
+    pub fn live(&self) -> usize {
+        self.slots.live()
+    }
+
+    pub fn find(&self, guest: Endpoint, remote: Endpoint) -> Option<u32> {
+        self.index.get(&(guest, remote)).copied()
+    }
+}
+
+impl Worker {
+    /// Notes that we are about to work on a flow, so that a successor knows which to check.
+    pub(super) fn take_in_hand(&self, id: u32) -> &'static Flow {
+        commit(&self.state.journal.flow, id + 1);
+        &self.state.flows[id]
+    }
+
+    /// The flow that an event or a timer was meant for, in hand, unless it has ended.
+    pub(super) fn still(&self, id: u32, generation: u32) -> Option<&'static Flow> {
+        let flow = self.state.flows.get(id)?;
+        (flow.is_live() && flow.generation.get() == generation).then(|| self.take_in_hand(id))
+    }
+
+    /// Whether there is room for one more flow or port. If not, the refusal is counted.
+    pub(super) fn within_quota(&mut self, key: HostKey) -> bool {
+        let quota = self.supply.quota();
+        if self.flows.live() + self.ports.live() < quota {
+            return true;
+        }
+        add(&self.state.counters.refused_over_quota, 1);
+        add(&self.ledger.row(key).refused, 1);
+        let message = format!(
+            "refusing new connections: the command has {quota} connections and ports open; close some, or raise `ulimit -Hn`"
+        );
+        self.tell_once(Notice::Quota, &message);
+        false
+    }
+
+    /// A cleared record, in hand. It counts only from [`Worker::begin`] on.
+    pub(super) fn new_flow(&mut self, guest: Endpoint, remote: Endpoint, local: bool, inbound: bool) -> Option<u32> {
+        let id = self.flows.slots.take(&self.state.flows)?;
+        let flow = self.take_in_hand(id);
+        flow.generation.set((flow.generation.get() + 1) % GENERATIONS);
+        flow.stream.clear();
+        for side in 0..2 {
+            flow.charged[side].set(0);
+            flow.sockets[side].set(Fd::NONE);
+            flow.queued[side].set(false);
+            flow.blocked[side].set(false);
+        }
+        for flag in [&flow.superseded, &flow.level, &flow.on_shelf, &flow.timed, &flow.probing, &flow.watched] {
+            flag.set(false);
+        }
+        for count in [&flow.short_turns, &flow.strikes, &flow.held_size] {
+            count.set(0);
+        }
+        flow.vif.set(VifId::ROOT);
+        flow.guest.set(guest);
+        flow.remote.set(remote);
+        flow.local.set(local);
+        flow.inbound.set(inbound);
+        flow.since.set(self.now);
+        flow.delivered.set(0);
+        Some(id)
+    }
+
+    pub(super) fn begin(&mut self, id: u32, phase: Phase) {
+        self.index_flow(id);
+        commit(&self.state.flows[id].phase, phase);
+        add(&self.state.counters.connections, 1);
+        self.sweep_soon();
+    }
+
+    /// Makes this the flow that its addresses name.
+    pub(super) fn index_flow(&mut self, id: u32) {
+        let flow = &self.state.flows[id];
+        flow.superseded.set(false);
+        if let Some(older) = self.flows.index.insert(flow.key(), id).filter(|&older| older != id) {
+            self.state.flows[older].superseded.set(true);
+        }
+    }
+
+    pub(super) fn unindex_flow(&mut self, id: u32) {
+        let flow = &self.state.flows[id];
+        if !flow.superseded.get() {
+            self.flows.index.remove(&flow.key());
+            flow.superseded.set(true);
+        }
+    }
+
+    fn token(&self, id: u32, side: Side) -> u64 {
+        Token::Stream { flow: id, generation: self.state.flows[id].generation.get(), side }.pack()
+    }
+
+    /// Asks for a socket's events. False if the kernel has no room for that.
+    pub(super) fn watch(&mut self, id: u32, side: Side) -> bool {
+        let added = EPOLL.add(self.state.flows[id].socket(side), EDGES, self.token(id, side));
+        matches!(added, Ok(()) | Err(netweir_sys::Errno::EXIST))
+    }
+
+    /// Level triggering saves a flow of short messages the read that finds nothing.
+    /// Edge triggering lets a flow wait, on a socket or on the tree, at no cost.
+    pub(super) fn set_trigger(&mut self, id: u32, level: bool) {
+        let flow = &self.state.flows[id];
+        if flow.level.get() != level || !self.remedies.quiet {
+            // Set while the kernel may have it so: a successor then knows to undo it.
+            flow.level.set(true);
+            for side in Side::BOTH.into_iter().filter(|_| !flow.on_shelf.get()) {
+                let _ = EPOLL.modify(flow.socket(side), if level { READING } else { EDGES }, self.token(id, side));
+            }
+            flow.level.set(level);
+        }
+    }
+
+    /// Looks at the flow again after about as long as it has waited, within 1 to 50 ms.
+    pub(super) fn look_again(&mut self, id: u32) {
+        let flow = &self.state.flows[id];
+        if !flow.timed.get() {
+            flow.timed.set(true);
+            let delay = self.now.saturating_sub(flow.since.get()).clamp(MILLISECOND, 50 * MILLISECOND);
+            self.timers.set(self.now + delay, Timer::Flow { flow: id, generation: flow.generation.get() });
+        }
+    }
+
+    pub(super) fn flow_timer(&mut self, id: u32, generation: u32) {
+        let Some(flow) = self.still(id, generation) else { return };
+        flow.timed.set(false);
+        match flow.phase.get() {
+            Phase::REFUSED => self.repeat_refusal(id),
+            Phase::OPEN if self.unshelve(id) => {
+                self.check_probe(id);
+                self.advance(id);
+            }
+            _ => {}
+        }
+    }
+
+    pub(super) fn sweep_soon(&mut self) {
+        self.timers.set(self.now + SWEEP_INTERVAL, Timer::SweepFlows);
+    }
+
+    /// Deals with what no event will tell us of.
+    pub(super) fn sweep_flows(&mut self) {
+        let gone = self.state.guest_gone.get();
+        for (id, flow) in self.state.flows.rows() {
+            let up = flow.stream.from(Side::Guest);
+            match flow.phase.get() {
+                Phase::FREE => {}
+                Phase::OPEN if gone => self.drain(id),
+                Phase::OPEN if up.is_over() && !flow.watched.get() && self.unshelve(id) => {
+                    // A socket that the guest closed, not just shut, times out in silence.
+                    let socket = flow.socket(Side::Guest);
+                    let _ = socket.set(libc::SOL_TCP, libc::TCP_KEEPIDLE, &HALF_CLOSED_PROBE_SECONDS);
+                    let _ = socket.enable(libc::SOL_SOCKET, libc::SO_KEEPALIVE);
+                    flow.watched.set(true);
+                }
+                Phase::ADMITTING if self.now < flow.since.get() + ADMISSION_TIME && !gone => self.sweep_soon(),
+                Phase::ADMITTING => self.reset(id),
+                _ if gone => self.reset(id),
+                _ => {}
+            }
+        }
+    }
+
+    /// For an open flow whose guest has gone: it lasts while the guest's last bytes move.
+    fn drain(&mut self, id: u32) {
+        let flow = self.take_in_hand(id);
+        let up = flow.stream.from(Side::Guest);
+        if !flow.stream.is_broken() && self.stalled_for(flow, Side::Host) > DRAIN_TIME {
+            self.reset(id);
+        } else if up.has_ended() && !flow.stream.is_broken() {
+            self.finish(id);
+        } else {
+            self.sweep_soon();
+        }
+    }
+
+    /// How long nothing has left through a socket, as far as repeated calls can tell.
+    pub(super) fn stalled_for(&mut self, flow: &Flow, side: Side) -> u64 {
+        let from = side.other();
+        let delivered =
+            1 + flow.stream.from(from).given.get().saturating_sub(flow.socket(side).unsent().unwrap_or(0) as u64);
+        if flow.delivered.replace(delivered) != delivered || flow.queued[from.direction()].get() {
+            flow.since.set(self.now);
+        }
+        self.now.saturating_sub(flow.since.get())
+    }
+
+    /// Ends a flow cleanly. The kernel delivers what the sockets still hold.
+    pub(super) fn finish(&mut self, id: u32) {
+        if self.unshelve(id) {
+            for side in Side::BOTH {
+                let _ = self.state.flows[id].socket(side).reset_on_close(false);
+            }
+            self.reset(id);
+        }
+    }
+
+    /// Ends a flow. Unless [`Worker::finish`] came first, both peers get a reset.
+    pub(super) fn reset(&mut self, id: u32) {
+        let flow = self.take_in_hand(id);
+        for side in Side::BOTH {
+            flow.stream.from(side).abandon_pipe(&mut self.splicer(flow));
+        }
+        if flow.on_shelf.get() {
+            let _ = self.supply.ask_shelf(shelf::DROP, id, &[]);
+        }
+        let opened = flow.phase.get() == Phase::OPEN;
+        let total = opened.then(|| self.ledger.row(flow.host_key()));
+        // From here a successor would close the sockets, as belonging to nobody.
+        commit(&flow.phase, Phase::FREE);
+        total.inspect(|total| total.bytes.iter().zip(flow.bytes()).for_each(|(sum, bytes)| add(sum, bytes)));
+        self.unindex_flow(id);
+        self.flows.slots.give_back(id);
+        self.meter.within(Layer::Guest, || flow.socket(Side::Guest).close());
+        self.meter.within(Layer::Uplink, || flow.socket(Side::Host).close());
+    }
+}

@@ -1,0 +1,103 @@
+//! Connections to the guest. We dial it from the client's own address: in the relay
+//! every address is ours, and the host's addresses are on the guest's loopback too.
+
+use super::Worker;
+use super::token::Token;
+use crate::state::{HostKey, Layer, Phase, Protocol};
+use netweir_flow::stream::Side;
+use netweir_flow::{Endpoint, commit};
+use netweir_sys::{Errno, Fd, Result, epoll};
+use std::net::SocketAddr;
+
+/// Connections accepted before other work has its turn.
+const ACCEPTS_AT_ONCE: usize = 16;
+
+impl Worker {
+    pub(super) fn accept_at_port(&mut self, port: u32) {
+        for _ in 0..ACCEPTS_AT_ONCE {
+            let listener = self.state.ports[port].socket.get();
+            let Some((socket, client)) = self.accept(listener, Token::Port(port), Layer::Uplink) else { break };
+            self.receive_client(port, socket, client);
+        }
+    }
+
+    pub(super) fn receive_client(&mut self, port: u32, socket: Fd, client: SocketAddr) {
+        let client = Endpoint::from(client);
+        let guest = socket.local_address().ok().map(|asked| self.guest_address(port, Endpoint::from(asked).ip()));
+        let id = guest.filter(|&guest| self.within_quota(HostKey::new(Protocol::TCP, guest, client, true))).and_then(
+            |guest| {
+                let local = self.state.is_local(client.ip()) || client.ip() == guest.ip();
+                self.new_flow(guest, client, local, true)
+            },
+        );
+        if let Some(id) = id {
+            self.state.flows[id].sockets[Side::Host as usize].set(socket);
+            self.begin(id, Phase::DIALING);
+        } else {
+            socket.close();
+        }
+        commit(&self.state.journal.accepting, 0);
+        if let Some(id) = id {
+            self.dial(id);
+        }
+    }
+
+    /// Connects to the guest. If its own `connect` is under way, the two meet in a simultaneous open.
+    pub(super) fn dial(&mut self, id: u32) {
+        let flow = &self.state.flows[id];
+        self.meter.enter(Layer::Guest);
+        let mut dialed = self.dial_from(id, flow.remote.get());
+        if flow.inbound.get() && matches!(dialed, Err(Errno::ADDRINUSE | Errno::ADDRNOTAVAIL)) {
+            dialed = self.dial_from(id, Endpoint::new(flow.remote.get().ip(), 0));
+        }
+        self.meter.enter(Layer::Flow);
+        if dialed.is_err() || !self.watch(id, Side::Guest) || (flow.inbound.get() && !self.watch(id, Side::Host)) {
+            self.give_up_dialing(id);
+        }
+    }
+
+    fn dial_from(&mut self, id: u32, source: Endpoint) -> Result<()> {
+        let flow = &self.state.flows[id];
+        let (place, v6) = (&flow.sockets[Side::Guest as usize], source.is_v6());
+        // A predecessor may have got this far.
+        if !place.get().is_some() {
+            let socket = self.supply.blank(flow.local.get(), v6)?;
+            self.pacing.prepare_guest(socket);
+            socket.bind(self.on_link(flow.local.get(), source)).inspect_err(|_| socket.close())?;
+            if source.port() == 0 {
+                self.unindex_flow(id);
+                flow.remote.set(socket.local_address().map_or(source, Endpoint::from));
+                self.index_flow(id);
+            }
+            commit(place, socket);
+        }
+        let socket = place.get();
+        socket.connect(self.on_link(flow.local.get(), flow.guest.get())).inspect_err(|_| {
+            commit(place, Fd::NONE);
+            socket.close();
+        })
+    }
+
+    /// An address with the scope that it has in the guest's namespace, or in the relay's.
+    fn on_link(&self, local: bool, endpoint: Endpoint) -> SocketAddr {
+        let mut address = endpoint.address();
+        if let SocketAddr::V6(v6) = &mut address {
+            v6.set_scope_id(if local { self.settings.link_index } else { crate::guests::relay_index(&self.settings) });
+        }
+        address
+    }
+
+    pub(super) fn guest_answered(&mut self, id: u32, flags: u32) {
+        let socket = self.state.flows[id].socket(Side::Guest);
+        if flags & (epoll::ERROR | epoll::HANGUP) != 0 && socket.tcp_info().is_ok_and(|info| info.bytes_acked == 0) {
+            self.give_up_dialing(id);
+        } else {
+            commit(&self.state.flows[id].phase, Phase::OPEN);
+            self.advance(id);
+        }
+    }
+
+    pub(super) fn give_up_dialing(&mut self, id: u32) {
+        if self.state.flows[id].inbound.get() { self.reset(id) } else { self.refuse(id, Errno::CONNREFUSED) }
+    }
+}

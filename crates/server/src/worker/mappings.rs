@@ -1,0 +1,124 @@
+//! Which host socket a guest's datagram leaves by. One port of the guest's is one port of
+//! the host's, whoever the peer, and anyone may answer it, as natively.
+
+use super::ports::NewPort;
+use super::timers::Timer;
+use super::{Notice, Worker};
+use crate::socket_table;
+use crate::state::{HostKey, Origin, Port, Protocol};
+use crate::uplinks::unspecified;
+use netweir_flow::Endpoint;
+use netweir_sys::{Errno, Fd, Result};
+use netweir_tree::SECOND;
+use rustc_hash::FxHashSet;
+
+/// A UDP mapping lasts as long as the guest's socket. We look for that this long after its last use.
+const GRACE: u64 = 2 * SECOND;
+/// Ping sockets are not listed anywhere, so their mappings time out.
+const PING_LIFETIME: u64 = 30 * SECOND;
+
+impl Worker {
+    /// The port for datagrams from `guest` to `remote`, made if need be.
+    pub(super) fn port_for(
+        &mut self,
+        protocol: Protocol,
+        guest: Endpoint,
+        remote: Endpoint,
+        local: bool,
+    ) -> Result<u32> {
+        let resolver = self.uplink.redirect(remote.address()).filter(|_| protocol == Protocol::UDP);
+        let origin = match resolver {
+            Some(_) => Origin::DNS_MAPPING,
+            None if local && self.uplink.is_pinned() => Origin::LOCAL_MAPPING,
+            None => Origin::MAPPING,
+        };
+        let fits = |port: &Port| {
+            let host = port.host.get();
+            port.covers(guest.ip())
+                && match port.origin.get() {
+                    Origin::DNS_MAPPING => origin == Origin::DNS_MAPPING && host == remote,
+                    Origin::TWIN => {
+                        origin == Origin::MAPPING || (origin == Origin::LOCAL_MAPPING && host.ip().is_loopback())
+                    }
+                    Origin::PUBLISHED => origin == Origin::MAPPING && (local || !host.ip().is_loopback()),
+                    other => other == origin,
+                }
+        };
+        match self.ports.numbered(protocol, guest.port()).iter().find(|&&id| fits(&self.state.ports[id])) {
+            Some(&id) => Ok(id),
+            None => self.add_mapping(protocol, origin, guest, remote, resolver.map_or(remote, Endpoint::from)),
+        }
+    }
+
+    fn add_mapping(
+        &mut self,
+        protocol: Protocol,
+        origin: Origin,
+        guest: Endpoint,
+        remote: Endpoint,
+        target: Endpoint,
+    ) -> Result<u32> {
+        self.make_room();
+        if self.flows.live() + self.ports.live() >= self.supply.quota() {
+            self.sweep_mappings(true);
+        }
+        if !self.within_quota(HostKey::new(protocol, guest, remote, false)) {
+            return Err(Errno::PERM);
+        }
+        let v6 = target.is_v6();
+        let local = origin == Origin::LOCAL_MAPPING || (origin == Origin::DNS_MAPPING && target.ip().is_loopback());
+        let ip = match origin {
+            Origin::LOCAL_MAPPING => guest.ip(),
+            _ if local => target.ip(),
+            _ => self.uplink.narrow(unspecified(v6), false),
+        };
+        let setup = |socket: Fd| {
+            if v6 && protocol == Protocol::UDP {
+                socket.enable(libc::SOL_IPV6, libc::IPV6_V6ONLY)?;
+            }
+            // The guest's own port number, if the host has it free.
+            let bind = |port| socket.bind(self.uplink.spell(v6, (ip, port).into()));
+            if origin == Origin::MAPPING && bind(guest.port()).is_ok() { Ok(()) } else { bind(0) }
+        };
+        let (socket, raw) = match self.uplink.open(protocol, v6, local, setup) {
+            Err(Errno::ACCESS) if protocol == Protocol::PING => {
+                let bind = |socket: Fd| socket.bind(self.uplink.spell(v6, (ip, 0).into()));
+                let advice = "cannot ping: this host gives your group no ping sockets; as root, run `sysctl -w net.ipv4.ping_group_range=\"0 2147483647\"`";
+                (self.uplink.open_raw(v6, bind).inspect_err(|_| self.tell_once(Notice::Ping, advice))?, true)
+            }
+            other => (other?, false),
+        };
+        self.sweep_mappings_soon();
+        let host = if origin == Origin::DNS_MAPPING { remote } else { Endpoint::new(ip, 0) };
+        let guest = Endpoint::new(unspecified(guest.is_v6()), guest.port());
+        self.add_port(NewPort { origin, protocol, socket, guest, host, v6, raw, owner: None })
+    }
+
+    pub(super) fn sweep_mappings_soon(&mut self) {
+        self.timers.set(self.now + GRACE, Timer::SweepMappings);
+    }
+
+    /// Closes the mappings whose sockets the guest has closed; if `pressed`, the latest too.
+    pub(super) fn sweep_mappings(&mut self, pressed: bool) {
+        let open: FxHashSet<_> = socket_table::udp().iter().map(|entry| entry.local.port()).collect();
+        for (id, port) in self.state.ports.rows().filter(|(_, port)| port.origin.get().is_mapping()) {
+            let ping = port.protocol.get() == Protocol::PING;
+            if !ping && open.contains(&port.guest.get().port()) {
+                continue;
+            }
+            let wait = if pressed {
+                1
+            } else if ping {
+                PING_LIFETIME
+            } else {
+                GRACE / 2
+            };
+            // One used in this turn may have datagrams in the batch at hand.
+            if self.now < port.last_used.get() + wait || self.has_backlog(id) {
+                self.sweep_mappings_soon();
+            } else {
+                self.close_port(id);
+            }
+        }
+    }
+}

@@ -1,0 +1,181 @@
+//! Connections that the guest opens. It sees no answer until the host has the true one.
+//!
+//! On the link, its SYN is held, and let through to a door once the host has connected.
+//! On its loopback, the guest's own listeners go first: we hold only its kernel's refusal,
+//! and if the host has a listener there, answer with a SYN of our own.
+
+use super::Worker;
+use crate::state::{Flow, HostKey, Layer, Phase, Protocol};
+use netweir_flow::stream::Side;
+use netweir_flow::{Endpoint, commit};
+use netweir_sys::{Errno, Fd, Result, epoll};
+use netweir_tree::MILLISECOND;
+use netweir_wire::icmp::{self, Unreachable};
+use netweir_wire::{Device, Ip, Segment, TCP, build};
+
+/// The guest's kernel ignores an ICMP error that comes while its `connect` is still
+/// running, so the error is repeated for this long.
+const REPEAT_FOR: u64 = 30 * MILLISECOND;
+
+/// The ICMP error that gives the guest this error, if there is one.
+pub fn unreachable(errno: Errno) -> Option<Unreachable> {
+    match errno {
+        Errno::NETUNREACH | Errno::NETDOWN | Errno::NODEV | Errno::ADDRNOTAVAIL | Errno::INVAL | Errno::AFNOSUPPORT => {
+            Some(Unreachable::Network)
+        }
+        Errno::HOSTUNREACH | Errno::HOSTDOWN => Some(Unreachable::Host),
+        Errno::ACCESS | Errno::PERM => Some(Unreachable::Prohibited),
+        _ => None,
+    }
+}
+
+impl Worker {
+    pub(super) fn link_syn(&mut self, syn: &Segment, tos: u8) {
+        let (guest, remote) = (syn.source.into(), syn.destination.into());
+        // A guest with raw sockets can write any address into a frame.
+        if !self.is_forged(syn.source.ip(), syn.destination.ip()) {
+            self.connect(guest, remote, syn.sequence, Device::Link, syn.header, tos);
+        }
+    }
+
+    pub(super) fn loopback_refused(&mut self, reset: &Segment) {
+        let (guest, remote) = (reset.destination.into(), reset.source.into());
+        let sequence = reset.acknowledgement.wrapping_sub(1);
+        // If the guest has begun to listen since, the host's port is our own twin.
+        if self.state.is_local(reset.source.ip()) && !self.twin_listens(remote) {
+            self.connect(guest, remote, sequence, Device::Loopback, &[], 0);
+        } else {
+            self.send_refusal(Device::Loopback, guest, remote, sequence);
+        }
+    }
+
+    /// Whether a packet on the link has addresses that no honest kernel would send there.
+    pub(super) fn is_forged(&self, source: std::net::IpAddr, destination: std::net::IpAddr) -> bool {
+        let odd = |ip: std::net::IpAddr| ip.is_loopback() || ip.is_unspecified() || ip.to_canonical() != ip;
+        odd(source) || odd(destination)
+    }
+
+    fn connect(&mut self, guest: Endpoint, remote: Endpoint, sequence: u32, device: Device, header: &[u8], tos: u8) {
+        if let Some(id) = self.flows.find(guest, remote) {
+            let flow = self.take_in_hand(id);
+            match (flow.phase.get(), flow.sequence.get() == sequence && !flow.inbound.get()) {
+                (Phase::ADMITTING, true) => {
+                    flow.hold(header);
+                    return self.admit(id);
+                }
+                (_, true) => return,
+                // The older connection may still have bytes to deliver.
+                (Phase::OPEN, false) => self.unindex_flow(id),
+                (_, false) => self.reset(id),
+            }
+        }
+        self.make_room();
+        let allowed =
+            !self.state.guest_gone.get() && self.within_quota(HostKey::new(Protocol::TCP, guest, remote, false));
+        let Some(id) = allowed.then(|| self.new_flow(guest, remote, device == Device::Loopback, false)).flatten()
+        else {
+            return self.send_refusal(device, guest, remote, sequence);
+        };
+        let flow = &self.state.flows[id];
+        flow.sequence.set(sequence);
+        flow.hold(header);
+        let socket = self.host_socket(flow, tos);
+        flow.sockets[Side::Host as usize].set(socket.unwrap_or(Fd::NONE));
+        self.begin(id, Phase::CONNECTING);
+        match socket {
+            Ok(_) => self.start_connecting(id),
+            Err(errno) => self.refuse(id, errno),
+        }
+    }
+
+    /// Where the host socket goes, and whether that is the host itself.
+    fn target(&self, flow: &Flow) -> (std::net::SocketAddr, bool) {
+        let remote = flow.remote.get().address();
+        self.uplink
+            .redirect(remote)
+            .map_or((remote, flow.local.get()), |resolver| (resolver, resolver.ip().is_loopback()))
+    }
+
+    fn host_socket(&mut self, flow: &Flow, tos: u8) -> Result<Fd> {
+        let (target, local) = self.target(flow);
+        self.meter.enter(Layer::Uplink);
+        // A socket that the guest bound leaves from the address and port that it chose.
+        let twin = (target == flow.remote.get().address()).then(|| self.take_twin(flow.guest.get())).flatten();
+        let socket = self.supply.note(twin.map_or_else(|| self.uplink.outgoing(target, local), Ok)?);
+        self.pacing.prepare_host(socket);
+        if tos != 0 {
+            let (level, name) =
+                if target.is_ipv4() { (libc::SOL_IP, libc::IP_TOS) } else { (libc::SOL_IPV6, libc::IPV6_TCLASS) };
+            let _ = socket.set(level, name, &i32::from(tos));
+        }
+        self.meter.enter(Layer::Flow);
+        Ok(socket)
+    }
+
+    pub(super) fn start_connecting(&mut self, id: u32) {
+        let flow = &self.state.flows[id];
+        let (socket, (target, _)) = (flow.socket(Side::Host), self.target(flow));
+        let started = self.meter.within(Layer::Uplink, || match socket.connect(self.uplink.spell(false, target)) {
+            // A twin may be an IPv6 socket that takes both versions.
+            Err(Errno::AFNOSUPPORT | Errno::INVAL)
+                if target.is_ipv4() && socket.local_address().is_ok_and(|own| own.is_ipv6()) =>
+            {
+                socket.connect(self.uplink.spell(true, target))
+            }
+            other => other,
+        });
+        match started {
+            Ok(()) if self.watch(id, Side::Host) => {}
+            Ok(()) => self.refuse(id, Errno::NOBUFS),
+            Err(errno) => self.refuse(id, errno),
+        }
+    }
+
+    pub(super) fn host_answered(&mut self, id: u32, flags: u32) {
+        let flow = &self.state.flows[id];
+        let socket = flow.socket(Side::Host);
+        // A peer that accepts and resets at once has still accepted.
+        if flags & (epoll::ERROR | epoll::HANGUP) != 0 && socket.tcp_info().is_ok_and(|info| info.bytes_acked == 0) {
+            self.refuse(id, socket.take_error().unwrap_or(Errno::CONNREFUSED));
+        } else if flow.local.get() {
+            commit(&flow.phase, Phase::DIALING);
+            self.dial(id);
+        } else {
+            flow.since.set(self.now);
+            commit(&flow.phase, Phase::ADMITTING);
+            self.admit(id);
+            self.sweep_soon();
+        }
+    }
+
+    /// Gives the guest's `connect` this error, or the nearest that a packet can carry.
+    pub(super) fn refuse(&mut self, id: u32, errno: Errno) {
+        let flow = &self.state.flows[id];
+        if errno == Errno::TIMEDOUT {
+            // The guest's own timer is about to say the same.
+            return self.reset(id);
+        }
+        flow.errno.set(errno.raw_os_error());
+        flow.since.set(self.now);
+        commit(&flow.phase, Phase::REFUSED);
+        self.repeat_refusal(id);
+    }
+
+    pub(super) fn repeat_refusal(&mut self, id: u32) {
+        let flow = &self.state.flows[id];
+        let (guest, remote) = flow.key();
+        let Some(why) = unreachable(Errno::from_raw_os_error(flow.errno.get())).filter(|_| !flow.local.get()) else {
+            self.send_refusal(flow.device(), guest, remote, flow.sequence.get());
+            return self.reset(id);
+        };
+        let syn = Ip::new(guest.ip(), remote.ip(), TCP);
+        let (ip, message) = icmp::Error::unreachable(why, remote.ip()).about(remote.ip(), &syn, &flow.held());
+        self.send_to_guest(Device::Link, &ip, message);
+        if self.now < flow.since.get() + REPEAT_FOR { self.look_again(id) } else { self.reset(id) }
+    }
+
+    fn send_refusal(&mut self, device: Device, guest: Endpoint, remote: Endpoint, sequence: u32) {
+        let ip = Ip::new(remote.ip(), guest.ip(), TCP);
+        self.send_to_guest(device, &ip, build::refusal(remote.address(), guest.address(), sequence));
+    }
+}

@@ -1,0 +1,173 @@
+//! Taking over from a worker that died at any instruction. The first worker does the same,
+//! and finds nothing to do.
+//!
+//! Only the flow that was in hand can differ from its record. For the others it is enough
+//! to replay the journal and go on where their records say.
+
+use super::token::Token;
+use super::{EPOLL, Worker};
+use crate::fixed;
+use crate::state::{Origin, Phase, SIGNAL_SIZE};
+use netweir_flow::commit;
+use netweir_flow::stream::Side;
+use netweir_sys::{Fd, epoll};
+use netweir_wire::Device;
+
+/// A flow that this many workers in a row have died of is reset.
+const STRIKES: u8 = 3;
+/// A socket that was just accepted has the lowest free number, so at most this far above the others.
+const ORPHAN_RANGE: i32 = 256;
+
+impl Worker {
+    pub(super) fn recover(&mut self) {
+        let (state, journal) = (self.state, &self.state.journal);
+        for (fd, flags, token) in [
+            (fixed::LINK_SIGNALS, epoll::IN, Token::Signals(Device::Link)),
+            (fixed::LOOPBACK_SIGNALS, epoll::IN, Token::Signals(Device::Loopback)),
+            (fixed::LINK_DATAGRAMS, epoll::IN, Token::Datagrams(Device::Link)),
+            (fixed::LOOPBACK_DATAGRAMS, epoll::IN, Token::Datagrams(Device::Loopback)),
+            (fixed::ORDERS, epoll::IN, Token::Orders),
+            (fixed::NOTICES, epoll::EDGE, Token::Launcher),
+        ] {
+            // For an entry that exists, modifying it makes its event come again.
+            let _ = EPOLL.add(fd, flags, token.pack()).or_else(|_| EPOLL.modify(fd, flags, token.pack()));
+        }
+        self.roster.worker_asleep.set(false);
+        let in_hand =
+            journal.flow.get().checked_sub(1).filter(|&id| state.flows.get(id).is_some_and(|flow| flow.is_live()));
+        let orphan = self.close_strays();
+        for (_, flow) in state.flows.rows() {
+            for flag in flow.queued.iter().chain([&flow.timed]) {
+                flag.set(false);
+            }
+        }
+
+        // First the repair, since all that follows takes other flows in hand.
+        if let Some(id) = in_hand {
+            self.repair_stream(id);
+        }
+        match (orphan, Token::unpack(journal.accepting.get())) {
+            (Some((socket, guest)), Some(Token::Door(_))) => self.welcome(socket, guest),
+            (Some((socket, client)), Some(Token::Port(port))) => self.receive_client(port, socket, client),
+            _ => commit(&journal.accepting, 0),
+        }
+        self.resume_flows();
+        self.replay_journal(self.roster.faulted.is_set() && in_hand.is_none());
+        self.resume_ports();
+    }
+
+    /// Closes every descriptor that no record owns, but for a socket that was being accepted.
+    fn close_strays(&mut self) -> Option<(Fd, std::net::SocketAddr)> {
+        let state = self.state;
+        let flows = state
+            .flows
+            .rows()
+            .filter(|(_, flow)| flow.is_live())
+            .flat_map(|(_, flow)| Side::BOTH.map(|side| flow.socket(side)));
+        let ports = state.ports.rows().filter(|(_, port)| port.is_live()).map(|(_, port)| port.socket.get());
+        let mut owned: Vec<_> = flows.chain(ports).chain(state.doors.iter().map(|door| door.socket.get())).collect();
+        owned.extend(state.pipes.iter().flat_map(std::cell::Cell::get).chain([state.watcher.get(), fixed::NULL]));
+        owned.sort_unstable();
+
+        let mut orphan = None;
+        if state.journal.accepting.get() != 0 {
+            let end = owned.last().map_or(0, |last| last.0).max(fixed::FIRST_FREE.0) + ORPHAN_RANGE;
+            let mut strays = (fixed::FIRST_FREE.0..end).map(Fd).filter(|fd| owned.binary_search(fd).is_err());
+            orphan = strays.find_map(|fd| Some((fd, fd.peer_address().ok()?)));
+        }
+        owned.extend(orphan.map(|(fd, _)| fd));
+        fixed::close_all_but(fixed::FIRST_FREE, owned);
+        // Finds out whether the table is nearly full.
+        if let Ok(lowest) = Fd::socket(false, libc::SOCK_DGRAM, 0) {
+            self.supply.note(lowest).close();
+        }
+        orphan
+    }
+
+    fn repair_stream(&mut self, id: u32) {
+        let flow = &self.state.flows[id];
+        if self.roster.faulted.is_set() {
+            flow.strikes.set(flow.strikes.get().saturating_add(1));
+            if flow.strikes.get() >= STRIKES {
+                let (guest, remote) = (flow.guest.get().address(), flow.remote.get().address());
+                self.roster.tell(&format!("reset the connection from {guest} to {remote}: it crashed the worker {STRIKES} times; please report this"));
+                return self.reset(id);
+            }
+        }
+        // A flow is touched only while we have both its sockets.
+        if flow.phase.get() == Phase::OPEN && flow.socket(Side::Guest).is_some() {
+            flow.stream.recover(&mut self.splicer(flow));
+            for side in Side::BOTH {
+                self.charge_stream(flow, side);
+                flow.blocked[side.direction()].set(false);
+                if !flow.on_shelf.get() {
+                    self.watch(id, side);
+                }
+            }
+            // It may be half way between the two kinds of trigger.
+            flow.level.set(true);
+            self.set_trigger(id, false);
+        }
+    }
+
+    fn resume_flows(&mut self) {
+        for (id, flow) in self.state.flows.rows().filter(|(_, flow)| flow.is_live()) {
+            self.take_in_hand(id);
+            let closed = |side| flow.socket(side).tcp_info().ok().filter(|info| info.is_closed());
+            // A socket that has failed would start again if told to connect.
+            let failed = |side| closed(side).is_some() && flow.stream.from(side).hung_up.get();
+            match flow.phase.get() {
+                Phase::CONNECTING if failed(Side::Host) => self.host_answered(id, epoll::HANGUP),
+                Phase::CONNECTING => self.start_connecting(id),
+                Phase::ADMITTING if flow.socket(Side::Guest).is_some() => self.open(id),
+                Phase::ADMITTING => self.admit(id),
+                Phase::DIALING if failed(Side::Guest) => self.guest_answered(id, epoll::HANGUP),
+                Phase::DIALING => self.dial(id),
+                Phase::REFUSED => self.repeat_refusal(id),
+                _ => {
+                    if flow.probing.get() {
+                        self.look_again(id);
+                    }
+                    self.advance(id);
+                }
+            }
+            self.roster.heartbeat.count();
+        }
+        if self.flows.live() > 0 {
+            self.sweep_soon();
+        }
+    }
+
+    /// If the last worker died of something other than a flow, it may have been a frame.
+    fn replay_journal(&mut self, distrust_frames: bool) {
+        let journal = &self.state.journal;
+        // Old events do no harm: what they say of a connection stays true, or is found out.
+        for event in &journal.events {
+            if let Some(Token::Stream { .. }) = Token::unpack(event.get().token) {
+                self.dispatch(event.get());
+            }
+        }
+        for device in [Device::Link, Device::Loopback] {
+            if distrust_frames {
+                journal.signals[device as usize].iter().for_each(|slot| slot.set([0; SIGNAL_SIZE]));
+            }
+            self.handle_signals(device, usize::MAX);
+        }
+    }
+
+    fn resume_ports(&mut self) {
+        self.close_watched();
+        for (_, port) in self.state.ports.rows() {
+            match port.origin.get() {
+                Origin::PUBLISHED => self.match_published(port.guest.get().port()),
+                origin if origin.is_mapping() => self.sweep_mappings_soon(),
+                _ => {}
+            }
+        }
+        // Which ports the loopback's filter overlooks was known only to the last worker.
+        if self.roster.restarts.is_set() || self.roster.upgrades.is_set() {
+            self.refusals.start_afresh();
+            self.refilter_loopback();
+        }
+    }
+}

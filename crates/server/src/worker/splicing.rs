@@ -1,0 +1,142 @@
+//! The real kernel under a stream.
+
+use super::Worker;
+use super::meter::Meter;
+use super::pipes::Pipes;
+use crate::state::{Flow, Layer};
+use netweir_flow::stream::{Kernel, Pause, PipeId, Side, Stop};
+use netweir_sys::{Errno, Fd, Result, splice};
+use std::cell::Cell;
+
+/// What a writable socket takes even when its unsent bytes are bounded for a rate.
+const SAFE_UNDER_A_RATE: usize = 4096;
+
+pub struct Splicer<'a> {
+    flow: &'a Flow,
+    pipes: &'a mut Pipes,
+    meter: &'a mut Meter,
+    paced: bool,
+    by_reference: bool,
+}
+
+impl Worker {
+    pub(super) fn splicer<'a>(&'a mut self, flow: &'a Flow) -> Splicer<'a> {
+        Splicer {
+            flow,
+            pipes: &mut self.pipes,
+            meter: &mut self.meter,
+            paced: self.pacing.up.is_some(),
+            by_reference: self.remedies.splice,
+        }
+    }
+}
+
+fn stop(errno: Errno) -> Stop {
+    if matches!(errno, Errno::AGAIN | Errno::INTR) { Stop::WouldBlock } else { Stop::Reset }
+}
+
+/// Reads a pair of figures again until the first stands still around the second.
+fn steady(
+    socket: Fd,
+    counter: impl Fn(&netweir_sys::TcpInfo) -> u64,
+    queue: impl Fn(Fd) -> Result<usize>,
+) -> (u64, u64) {
+    let read = || socket.tcp_info().map_or(0, |info| counter(&info));
+    loop {
+        let (before, queued) = (read(), queue(socket).unwrap_or(0));
+        if read() == before {
+            return (before, queued as u64);
+        }
+    }
+}
+
+impl Splicer<'_> {
+    fn on<T>(&mut self, side: Side, call: impl FnOnce(Fd) -> T) -> T {
+        let socket = self.flow.socket(side);
+        self.meter.within(if side == Side::Guest { Layer::Guest } else { Layer::Uplink }, || call(socket))
+    }
+
+    /// What `splice` saves, for the benchmark: through our memory, and not safe from crashes.
+    fn fill_by_copying(&mut self, from: Side, pipe: Fd, most: usize) -> Result<usize> {
+        let mut buffer = [0; 65536];
+        let size = self.on(from, |socket| socket.read(&mut buffer[..most.min(65536)]))?;
+        self.meter.copied(2 * size);
+        pipe.write(&buffer[..size])
+    }
+}
+
+impl Kernel for Splicer<'_> {
+    fn lease(&mut self, to: Side) -> std::result::Result<(PipeId, usize), Pause> {
+        let mut room = usize::MAX;
+        if !self.pipes.has_roomy() {
+            // Asking also makes the kernel tell us when there is room.
+            if self.on(to, |socket| socket.poll(libc::POLLOUT, 0)) == 0 {
+                return Err(Pause::Blocked);
+            }
+            room = if self.paced { SAFE_UNDER_A_RATE } else { self.on(to, Fd::send_room).unwrap_or(0).max(2048) / 2 };
+        }
+        Ok((self.pipes.take().ok_or(Pause::NoPipe)?, room))
+    }
+
+    fn release(&mut self, pipe: PipeId) {
+        self.pipes.give_back(pipe);
+    }
+
+    fn fill(&mut self, from: Side, pipe: PipeId, most: usize) -> std::result::Result<usize, Stop> {
+        let pipe = self.pipes.ends(pipe)[1];
+        let moved = if self.by_reference {
+            self.on(from, |socket| splice(socket, pipe, most))
+        } else {
+            self.fill_by_copying(from, pipe, most)
+        };
+        moved.map_err(stop).inspect(|&size| self.meter.frames(size.min(1), 0))
+    }
+
+    fn drain(&mut self, pipe: PipeId, to: Side, most: usize) -> std::result::Result<usize, Stop> {
+        let pipe = self.pipes.ends(pipe)[0];
+        self.on(to, |socket| splice(pipe, socket, most)).map_err(stop)
+    }
+
+    fn discard(&mut self, pipe: PipeId) {
+        while let Ok(1..) = splice(self.pipes.ends(pipe)[0], crate::fixed::NULL, 1 << 30) {}
+    }
+
+    fn pipe_size(&mut self, pipe: PipeId) -> usize {
+        self.pipes.ends(pipe)[0].unread().unwrap_or(0)
+    }
+
+    fn shut_down(&mut self, to: Side) {
+        // If the socket was reset, its event says so.
+        let _ = self.on(to, |socket| socket.shutdown(libc::SHUT_WR));
+    }
+
+    fn peek_urgent(&mut self, from: Side) -> Option<u8> {
+        let mut byte = [0];
+        let there = self.on(from, |socket| {
+            socket.at_mark() && socket.unread() != Ok(0) && socket.receive(&mut byte, libc::MSG_PEEK) == Ok(1)
+        });
+        there.then_some(byte[0])
+    }
+
+    fn read_byte(&mut self, from: Side, place: &Cell<u8>) {
+        let _ = self.on(from, |socket| socket.read_into(place));
+    }
+
+    fn send_urgent(&mut self, to: Side, byte: u8) -> std::result::Result<(), Stop> {
+        self.on(to, |socket| socket.send(&[byte], libc::MSG_OOB)).map(drop).map_err(stop)
+    }
+
+    fn write_position(&mut self, to: Side) -> u64 {
+        let (acknowledged, waiting) = self.on(to, |socket| steady(socket, |info| info.bytes_acked, Fd::unacknowledged));
+        acknowledged + waiting
+    }
+
+    fn read_position(&mut self, from: Side) -> u64 {
+        let (received, unread) = self.on(from, |socket| steady(socket, |info| info.bytes_received, Fd::unread));
+        received.saturating_sub(unread)
+    }
+
+    fn is_closed(&mut self, side: Side) -> bool {
+        self.on(side, Fd::tcp_info).is_ok_and(|info| info.is_closed())
+    }
+}

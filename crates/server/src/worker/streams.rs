@@ -1,0 +1,166 @@
+//! Open streams: events in, bytes across, and the end.
+
+use super::Worker;
+use super::shaping::Waiter;
+use crate::state::{Flow, Phase};
+use netweir_flow::stream::{Pause, Side};
+use netweir_sys::epoll;
+use netweir_tree::{Direction, Framing, SECOND};
+
+/// What one direction may move before other flows have their turn.
+const TURN: usize = 1 << 20;
+/// A turn that moves less is a short message.
+const SHORT: u64 = 16 << 10;
+const SHORT_TURNS_BEFORE_LEVEL: u8 = 16;
+/// After a reset, the data that came before it gets this long to find room at the other end.
+const RESET_PATIENCE: u64 = SECOND;
+/// Surely within the guest's first window.
+const FIRST_WINDOW: u64 = 8 << 10;
+
+impl Worker {
+    pub(super) fn stream_event(&mut self, id: u32, generation: u32, side: Side, flags: u32) {
+        let Some(flow) = self.still(id, generation) else { return };
+        let (half, has) = (flow.stream.from(side), |wanted| flags & wanted != 0);
+        if has(epoll::URGENT) {
+            half.saw_urgent.set(true);
+        }
+        if has(epoll::PEER_CLOSED | epoll::HANGUP) {
+            half.hung_up.set(true);
+        }
+        if has(epoll::IN | epoll::URGENT | epoll::PEER_CLOSED | epoll::HANGUP) {
+            half.readable.set(true);
+        }
+        if has(epoll::ERROR) {
+            flow.stream.break_side(side);
+        }
+        if has(epoll::OUT | epoll::ERROR | epoll::HANGUP) {
+            flow.blocked[side.other().direction()].set(false);
+        }
+        match (flow.phase.get(), side) {
+            (Phase::OPEN, _) => self.advance(id),
+            (Phase::CONNECTING, Side::Host) => self.host_answered(id, flags),
+            (Phase::DIALING, Side::Guest) => self.guest_answered(id, flags),
+            _ => {}
+        }
+    }
+
+    /// Moves what can move without waiting for a turn, and ends the flow if it is over.
+    pub(super) fn advance(&mut self, id: u32) {
+        let flow = &self.state.flows[id];
+        let has_work = |side: Side| {
+            let (half, direction) = (flow.stream.from(side), side.direction());
+            let can_move = half.is_holding() || (half.wants_budget() && !flow.queued[direction].get());
+            can_move && !flow.blocked[direction].get()
+        };
+        let ending = flow.stream.is_broken() || flow.stream.is_over();
+        if !(ending || Side::BOTH.into_iter().any(has_work)) || !self.unshelve(id) {
+            return;
+        }
+        for side in Side::BOTH.into_iter().filter(|&side| has_work(side)) {
+            let direction = side.direction();
+            let free = self.lanes[direction].path.is_free() && !flow.queued[direction].get();
+            self.pump(id, side, if free { TURN } else { 0 });
+        }
+        self.review(id);
+    }
+
+    pub(super) fn stream_turn(&mut self, id: u32, generation: u32, direction: Direction, bytes: u64) {
+        if let Some(flow) = self.still(id, generation)
+            && self.unshelve(id)
+        {
+            flow.queued[direction].set(false);
+            let payload = framing(flow).stream_payload(bytes.min(TURN as u64));
+            self.pump(id, Side::source_of(direction), usize::try_from(payload).unwrap_or(TURN));
+            self.review(id);
+        }
+    }
+
+    fn pump(&mut self, id: u32, from: Side, budget: usize) {
+        let flow = &self.state.flows[id];
+        let (half, direction) = (flow.stream.from(from), from.direction());
+        #[cfg(debug_assertions)]
+        assert_ne!(Some(flow.remote.get().port()), self.settings.fatal_port, "a stream reached the fatal port");
+        let unusual = half.hung_up.get() || half.saw_urgent.get() || flow.stream.is_broken();
+        let reminded = flow.level.get() && !unusual;
+        let pause = flow.stream.pump(&mut self.splicer(flow), from, budget, reminded);
+        let moved = self.charge_stream(flow, from);
+        flow.strikes.set(0);
+        match pause {
+            Pause::Idle => {}
+            Pause::Blocked => flow.blocked[direction].set(true),
+            Pause::NoPipe => self.look_again(id),
+            Pause::Spent if flow.queued[direction].get() => {}
+            Pause::Spent => {
+                flow.queued[direction].set(true);
+                let (turns, waiter) =
+                    (&mut self.lanes[direction].turns, Waiter::Stream { flow: id, generation: flow.generation.get() });
+                if budget == 0 { turns.wake(waiter) } else { turns.again(waiter) }
+            }
+        }
+        let short = pause == Pause::Idle && moved < SHORT && !unusual;
+        flow.short_turns.set(if short { flow.short_turns.get().saturating_add(1) } else { 0 });
+        let may_level =
+            self.remedies.quiet && !flow.on_shelf.get() && flow.short_turns.get() >= SHORT_TURNS_BEFORE_LEVEL;
+        let calm = |side: Side| {
+            let (half, direction) = (flow.stream.from(side), side.direction());
+            self.lanes[direction].path.is_free()
+                && !half.hung_up.get()
+                && !half.is_holding()
+                && !flow.blocked[direction].get()
+                && !flow.queued[direction].get()
+        };
+        self.set_trigger(id, may_level && Side::BOTH.into_iter().all(calm));
+    }
+
+    /// Tells the tree of what has been read since it was last told, and returns how much.
+    pub(super) fn charge_stream(&mut self, flow: &Flow, from: Side) -> u64 {
+        let taken = flow.stream.from(from).taken.get();
+        let moved = taken - flow.charged[from.direction()].get();
+        if moved > 0 {
+            self.charge(from.direction(), framing(flow).stream(moved), moved);
+            flow.charged[from.direction()].set(taken);
+        }
+        moved
+    }
+
+    fn review(&mut self, id: u32) {
+        let flow = &self.state.flows[id];
+        let (up, down) = (flow.stream.from(Side::Guest), flow.stream.from(Side::Host));
+        if flow.stream.is_broken() {
+            self.wind_up(id);
+        } else if up.has_ended() && self.state.guest_gone.get() {
+            self.finish(id);
+        } else if up.has_ended() && down.has_ended() {
+            // The kernel gives up on a closed socket whose reader sleeps, so stay until it has all.
+            if down.given.get() <= FIRST_WINDOW || flow.socket(Side::Guest).unacknowledged() == Ok(0) {
+                self.finish(id);
+            }
+        } else if up.has_ended() && !flow.watched.get() {
+            self.sweep_soon();
+        }
+    }
+
+    /// Passes a reset on, behind the data that came before it.
+    fn wind_up(&mut self, id: u32) {
+        let flow = &self.state.flows[id];
+        let Some(survivor) = Side::BOTH.into_iter().find(|&side| !flow.stream.from(side).broken.get()) else {
+            return self.reset(id);
+        };
+        // The first drops what was bound for the broken side. The second finds its last bytes.
+        self.pump(id, survivor, 0);
+        let direction = survivor.other().direction();
+        if !flow.queued[direction].get() {
+            self.pump(id, survivor.other(), 0);
+        }
+        let delivered = flow.stream.is_over() && flow.socket(survivor).unsent().unwrap_or(0) == 0;
+        if delivered || self.stalled_for(flow, survivor) > RESET_PATIENCE {
+            self.reset(id);
+        } else {
+            self.look_again(id);
+        }
+    }
+}
+
+fn framing(flow: &Flow) -> Framing {
+    Framing::new(flow.remote.get().is_v6())
+}

@@ -1,0 +1,61 @@
+//! Things to do later. With nothing in transition there is no timer, and no wake-up.
+
+use super::Worker;
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Timer {
+    Flow { flow: u32, generation: u32 },
+    SweepFlows,
+    SweepMappings,
+}
+
+#[derive(Default)]
+pub struct Timers {
+    heap: BinaryHeap<Reverse<(u64, Timer)>>,
+    /// Whether each of the two sweeps is set.
+    sweeping: [bool; 2],
+}
+
+impl Timers {
+    /// A sweep that is already set keeps its time.
+    pub fn set(&mut self, time: u64, timer: Timer) {
+        if !self.sweep_flag(timer).is_some_and(|set| std::mem::replace(set, true)) {
+            self.heap.push(Reverse((time, timer)));
+        }
+    }
+
+    pub fn next(&self) -> Option<u64> {
+        self.heap.peek().map(|entry| entry.0.0)
+    }
+
+    fn sweep_flag(&mut self, timer: Timer) -> Option<&mut bool> {
+        match timer {
+            Timer::Flow { .. } => None,
+            Timer::SweepFlows => Some(&mut self.sweeping[0]),
+            Timer::SweepMappings => Some(&mut self.sweeping[1]),
+        }
+    }
+
+    fn take_due(&mut self, now: u64) -> Option<Timer> {
+        self.next().filter(|&time| time <= now)?;
+        let Reverse((_, timer)) = self.heap.pop()?;
+        if let Some(set) = self.sweep_flag(timer) {
+            *set = false;
+        }
+        Some(timer)
+    }
+}
+
+impl Worker {
+    pub(super) fn run_timers(&mut self) {
+        while let Some(timer) = self.timers.take_due(self.now) {
+            match timer {
+                Timer::Flow { flow, generation } => self.flow_timer(flow, generation),
+                Timer::SweepFlows => self.sweep_flows(),
+                Timer::SweepMappings => self.sweep_mappings(false),
+            }
+        }
+    }
+}

@@ -1,0 +1,55 @@
+//! What an epoll event is about. Tokens stay in the kernel across upgrades, so their
+//! encoding is part of the state format.
+
+use netweir_flow::stream::Side;
+use netweir_wire::Device;
+
+/// Generations wrap here, to fit beside a row's index.
+pub const GENERATIONS: u32 = 1 << 24;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Token {
+    Stream { flow: u32, generation: u32, side: Side },
+    Door(u32),
+    Port(u32),
+    Signals(Device),
+    Datagrams(Device),
+    Orders,
+    Watcher,
+    Launcher,
+}
+
+impl Token {
+    /// Never zero.
+    pub fn pack(self) -> u64 {
+        let (kind, generation, index) = match self {
+            Token::Stream { flow, generation, side } => (1 + side as u64, generation, flow),
+            Token::Door(door) => (3, 0, door),
+            Token::Port(port) => (4, 0, port),
+            Token::Signals(device) => (5, 0, device as u32),
+            Token::Datagrams(device) => (6, 0, device as u32),
+            Token::Orders => (7, 0, 0),
+            Token::Watcher => (8, 0, 0),
+            Token::Launcher => (9, 0, 0),
+        };
+        kind << 56 | u64::from(generation) << 32 | u64::from(index)
+    }
+
+    pub fn unpack(token: u64) -> Option<Token> {
+        let index = u32::try_from(token & 0xffff_ffff).ok()?;
+        let generation = u32::try_from(token >> 32).ok()? % GENERATIONS;
+        let device = if index == 0 { Device::Link } else { Device::Loopback };
+        Some(match token >> 56 {
+            1 => Token::Stream { flow: index, generation, side: Side::Guest },
+            2 => Token::Stream { flow: index, generation, side: Side::Host },
+            3 => Token::Door(index),
+            4 => Token::Port(index),
+            5 => Token::Signals(device),
+            6 => Token::Datagrams(device),
+            7 => Token::Orders,
+            8 => Token::Watcher,
+            9 => Token::Launcher,
+            _ => return None,
+        })
+    }
+}

@@ -1,0 +1,114 @@
+//! The flags of `weir run`.
+
+use netweir_control::{Publish, Rate, Settings, Uplink};
+use std::ffi::OsString;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+
+const LONGEST_NAME: usize = 64;
+
+/// Run a command with its network behind a private server
+#[derive(clap::Args)]
+#[command(args_override_self = true)]
+#[command(after_help = "\
+Rates: 5mbit, 5Mbps and 1.5gbit are bits; 500kB/s and 2MiB/s are bytes.
+Exit status: the command's; 125 if weir failed, 126 if the command cannot be run, 127 if it was not found.
+
+Examples:
+  weir run --rate 8mbit -- curl -O https://example.org/big.iso
+  weir run -p 8080:80 --summary -- python3 -m http.server 80")]
+pub struct Options {
+    /// The most that may pass each way, or none
+    #[arg(long, value_name = "R", help_heading = "Policy", allow_hyphen_values = true)]
+    rate: Option<Rate>,
+    /// The most that the command may send; overrides --rate
+    #[arg(long, value_name = "R", help_heading = "Policy", allow_hyphen_values = true)]
+    up: Option<Rate>,
+    /// The most that the command may receive; overrides --rate
+    #[arg(long, value_name = "R", help_heading = "Policy", allow_hyphen_values = true)]
+    down: Option<Rate>,
+
+    /// The name in listings [default: from the command]
+    #[arg(long, value_parser = name, help_heading = "Guest")]
+    name: Option<String>,
+    /// Publish a port or a range under another number or on one address; may be repeated
+    #[arg(short, long, value_name = "[ADDR:]HOST[:GUEST][/udp]", help_heading = "Guest")]
+    pub publish: Vec<Publish>,
+    /// The host's address that traffic leaves from and listeners bind to
+    #[arg(long, value_name = "ADDR", value_parser = address, help_heading = "Guest")]
+    source: Option<IpAddr>,
+    /// All traffic leaves by this interface, or fails
+    #[arg(long, value_name = "IFACE", help_heading = "Guest")]
+    interface: Option<String>,
+    /// The resolver that all DNS goes to
+    #[arg(long, value_name = "ADDR", value_parser = address, help_heading = "Guest")]
+    dns: Option<IpAddr>,
+    /// At exit, print hosts, bytes and refusals on standard error
+    #[arg(long, help_heading = "Guest")]
+    pub summary: bool,
+    /// At exit, write the same as JSON
+    #[arg(long, value_name = "FILE", help_heading = "Guest")]
+    pub report: Option<PathBuf>,
+
+    /// The command and its arguments
+    #[arg(value_name = "CMD", required = true, trailing_var_arg = true)]
+    pub command: Vec<OsString>,
+}
+
+fn fits_a_name(c: char) -> bool {
+    c.is_alphanumeric() || "._+-@".contains(c)
+}
+
+fn name(text: &str) -> Result<String, String> {
+    if text.is_empty() || text.len() > LONGEST_NAME || text.starts_with('-') || !text.chars().all(fits_a_name) {
+        return Err(format!(
+            "a name has 1 to {LONGEST_NAME} letters, digits or any of ._+-@, and does not start with -"
+        ));
+    }
+    Ok(text.into())
+}
+
+fn address(text: &str) -> Result<IpAddr, String> {
+    let bare = text.trim().strip_prefix('[').and_then(|rest| rest.strip_suffix(']')).unwrap_or(text.trim());
+    let ip =
+        bare.parse::<IpAddr>().ok().map(|ip| ip.to_canonical()).filter(|ip| !ip.is_unspecified() && !ip.is_multicast());
+    ip.ok_or("write one host's IP address, like 192.0.2.1 or 2001:db8::1, with no port or prefix".into())
+}
+
+impl Options {
+    pub fn settings(&self) -> Result<Settings, String> {
+        let uplink = Uplink { source: self.source, interface: self.interface.clone(), dns: self.dns };
+        if let (Some(source), Some(dns)) = (self.source, self.dns)
+            && source.is_ipv6() != dns.is_ipv6()
+            && !dns.is_loopback()
+        {
+            return Err(format!("--dns {dns} cannot be reached from --source {source}; give both in one IP version"));
+        }
+        let variable = |name| std::env::var(name).unwrap_or_default();
+        let remedy = |word: &str| {
+            serde_json::from_value(word.trim().into()).map_err(|_| {
+                format!("WEIR_DISABLE has {word:?}; it takes quiet, batch, cache, splice, template and poll")
+            })
+        };
+        Ok(Settings {
+            name: self.name.clone().unwrap_or_else(|| default_name(&self.command[0])),
+            up: self.up.or(self.rate).unwrap_or_default(),
+            down: self.down.or(self.rate).unwrap_or_default(),
+            uplink,
+            names: self.summary || self.report.is_some(),
+            disabled: variable("WEIR_DISABLE")
+                .split(',')
+                .filter(|word| !word.is_empty())
+                .map(remedy)
+                .collect::<Result<_, _>>()?,
+            fatal_port: variable("WEIR_TEST_FATAL_PORT").parse().ok(),
+            ..Settings::default()
+        })
+    }
+}
+
+fn default_name(program: &OsString) -> String {
+    let file = Path::new(program).file_name().unwrap_or_default().to_string_lossy();
+    let text: String = file.trim_start_matches('-').chars().map(|c| if fits_a_name(c) { c } else { '_' }).collect();
+    name(&text[..text.floor_char_boundary(LONGEST_NAME)]).unwrap_or("command".into())
+}

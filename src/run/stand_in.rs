@@ -1,0 +1,93 @@
+//! To its caller, `weir run` must look like the command itself: signals sent to it reach
+//! the command, and it stops and dies when the command does.
+
+use super::witness::Witness;
+use crate::output;
+use netweir_server::Running;
+use netweir_server::guests::command::{Held, describe};
+use netweir_sys::process::{self, Status};
+use netweir_sys::signal::{self, Set};
+use netweir_sys::{Errno, Fd};
+use rustix::event::{PollFd, PollFlags};
+use rustix::process::{DumpableBehavior, Pid, getpgid, getpgrp};
+
+const JOB_CONTROL: [i32; 3] = [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU];
+
+/// Lets the command run, and returns how it ended. All signals must be blocked.
+pub fn serve(held: Held, server: &Running) -> Result<Status, String> {
+    let failed = |errno| format!("cannot watch the command: {}; raise `ulimit -n` or `ulimit -u`", describe(errno));
+    let signals = Set::ALL.descriptor().map_err(failed)?;
+    let witness = Witness::start().map_err(failed)?;
+    let child = held.release();
+    close_inherited();
+
+    let mut server_lives = true;
+    let mut asked_to_stop = false;
+    loop {
+        let mut sources = [PollFd::new(&signals, PollFlags::IN), PollFd::new(&server.notices, PollFlags::IN)];
+        let _ = rustix::event::poll(&mut sources[..1 + usize::from(server_lives)], None);
+        if server_lives && !print_notices(server) {
+            server_lives = false;
+            output::say("the server died, so the command has no network; start it again");
+        }
+        while let Some(delivery) = signal::next(signals) {
+            if delivery.number != libc::SIGCHLD {
+                asked_to_stop = JOB_CONTROL.contains(&delivery.number);
+                pass_on(delivery.number, child, &witness);
+            }
+        }
+        match process::wait(child, libc::WNOHANG | libc::WUNTRACED) {
+            // A SIGSTOP aimed at the command alone is undone the same way, and we would sleep on.
+            Some((_, Status::Stopped(libc::SIGSTOP))) if !asked_to_stop => {}
+            Some((_, Status::Stopped(number))) => {
+                signal::undergo(number);
+                asked_to_stop = false;
+            }
+            Some((_, status)) => return Ok(status),
+            None => {}
+        }
+    }
+}
+
+/// A signal sent to the whole process group has reached the command already, unless it has left the group.
+fn pass_on(number: i32, child: i32, witness: &Witness) {
+    let group = getpgid(Pid::from_raw(child)).ok();
+    match witness.also_got(number) {
+        false => signal::send(child, number),
+        true if group == Some(getpgrp()) => {}
+        // Natively it would have led our group, so its own group is the one that was meant.
+        true => signal::send(if group == Pid::from_raw(child) { -child } else { child }, number),
+    }
+}
+
+/// Whoever reads the command's output must see its end when the command closes it.
+/// All that we opened ourselves closes on `exec`; what we inherited does not.
+fn close_inherited() {
+    if let Ok(null) = std::fs::File::options().read(true).write(true).open("/dev/null") {
+        let _ = [Fd(0), Fd(1)].map(|standard| Fd::of(&null).copy_to(standard));
+    }
+    let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
+    let all: Vec<_> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(Fd).collect();
+    for fd in all.into_iter().filter(|fd| fd.0 > 2) {
+        if rustix::io::fcntl_getfd(fd).is_ok_and(|flags| flags.is_empty()) {
+            fd.close();
+        }
+    }
+}
+
+/// Prints what the server has to say. False if it has died.
+pub fn print_notices(server: &Running) -> bool {
+    let mut buffer = [0; 1024];
+    loop {
+        match Fd::of(&server.notices).receive(&mut buffer, libc::MSG_DONTWAIT) {
+            Ok(size @ 1..) => output::say(&String::from_utf8_lossy(&buffer[..size])),
+            other => return other == Err(Errno::AGAIN),
+        }
+    }
+}
+
+/// Dies of the command's signal, without a core file that would replace the command's.
+pub fn die_of(number: i32) {
+    let _ = rustix::process::set_dumpable_behavior(DumpableBehavior::NotDumpable);
+    signal::undergo(number);
+}
