@@ -1,0 +1,188 @@
+//! A set of TCP connections that are loaded together, from one thread.
+
+use crate::clock;
+use crate::timeline::Timeline;
+use anyhow::{Context, Result, ensure};
+use rustix::buffer::spare_capacity;
+use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::process::{Pid, Signal, kill_process};
+use std::io::{self, ErrorKind, Read, Write};
+use std::net::{SocketAddr, TcpListener, TcpStream};
+use std::ops::ControlFlow;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
+
+/// Events taken from epoll at once.
+pub const BATCH: usize = 256;
+const CHUNK: usize = 128 * 1024;
+/// Handshakes in flight, so that a delayed link is not crossed once for each connection.
+const CONNECTORS: usize = 16;
+const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
+
+/// A non-blocking listener with room for a burst.
+pub fn listener(address: SocketAddr) -> Result<TcpListener> {
+    let listener =
+        TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
+    rustix::net::listen(&listener, 4096)?;
+    listener.set_nonblocking(true)?;
+    Ok(listener)
+}
+
+#[derive(Default)]
+pub struct Connections {
+    listener: Option<TcpListener>,
+    /// All non-blocking.
+    streams: Vec<TcpStream>,
+}
+
+impl Connections {
+    /// Stops at the first refusals, since a contender's limit is a result. Fails only if none opens.
+    pub fn connect(&mut self, server: SocketAddr, count: usize, until: f64) -> Result<usize> {
+        let tickets = AtomicUsize::new(0);
+        let connector = || {
+            let mut results = Vec::new();
+            while results.last().is_none_or(io::Result::is_ok)
+                && clock::now() < until
+                && tickets.fetch_add(1, Ordering::Relaxed) < count
+            {
+                results.push(TcpStream::connect_timeout(&server, CONNECT_PATIENCE));
+            }
+            results
+        };
+        let results: Vec<_> = std::thread::scope(|scope| {
+            let threads = [(); CONNECTORS].map(|()| scope.spawn(connector));
+            threads
+                .into_iter()
+                .flat_map(|thread| thread.join().expect("connectors do not panic"))
+                .collect()
+        });
+        let mut failure = ErrorKind::TimedOut.into();
+        for result in results {
+            match result {
+                Ok(stream) => self.keep(stream)?,
+                Err(error) => failure = error,
+            }
+        }
+        ensure!(
+            !self.streams.is_empty(),
+            "cannot connect to {server}: {failure}"
+        );
+        Ok(self.streams.len())
+    }
+
+    pub fn listen(&mut self, address: SocketAddr) -> Result<()> {
+        self.listener = Some(listener(address)?);
+        Ok(())
+    }
+
+    pub fn accept(&mut self, count: usize, until: f64) -> Result<()> {
+        let listener = self.listener.take().context("not listening")?;
+        while self.streams.len() < count {
+            ensure!(
+                clock::now() < until,
+                "only {} of {count} connections arrived",
+                self.streams.len()
+            );
+            match unless_blocked(listener.accept())? {
+                Some((stream, _)) => self.keep(stream)?,
+                None => clock::sleep(0.005),
+            }
+        }
+        Ok(())
+    }
+
+    fn keep(&mut self, stream: TcpStream) -> Result<()> {
+        stream.set_nonblocking(true)?;
+        self.streams.push(stream);
+        Ok(())
+    }
+
+    pub fn send(&self, until: f64) -> Result<()> {
+        let chunk = vec![0; CHUNK];
+        self.when_ready(&self.poller(EventFlags::OUT)?, until, |mut stream| {
+            unless_blocked(stream.write(&chunk))?;
+            Ok(ControlFlow::Continue(()))
+        })
+    }
+
+    pub fn receive(&self, until: f64) -> Result<Timeline> {
+        let mut buffer = vec![0; CHUNK];
+        let mut timeline = Timeline::default();
+        self.when_ready(&self.poller(EventFlags::IN)?, until, |stream| {
+            let length = read(stream, &mut buffer)?;
+            timeline.record(clock::now(), length as f64);
+            Ok(ControlFlow::Continue(()))
+        })?;
+        Ok(timeline)
+    }
+
+    /// The kill is sent from here so that no other process's latency is in the figure.
+    pub fn sweep(&self, kill: Option<i32>, until: f64) -> Result<f64> {
+        let poller = self.poller(EventFlags::IN)?;
+        let start = clock::now();
+        if let Some(pid) = kill {
+            let pid = Pid::from_raw(pid.max(0)).context("no valid process to kill")?;
+            kill_process(pid, Signal::KILL).context("cannot kill the worker")?;
+        }
+        for mut stream in &self.streams {
+            stream.write_all(b"x").context("a connection broke")?;
+        }
+        let mut waiting = self.streams.len();
+        self.when_ready(&poller, until, |stream| {
+            waiting -= read(stream, &mut [0])?;
+            Ok(if waiting == 0 {
+                ControlFlow::Break(())
+            } else {
+                ControlFlow::Continue(())
+            })
+        })?;
+        ensure!(
+            waiting == 0,
+            "{waiting} of {} connections stalled",
+            self.streams.len()
+        );
+        Ok(clock::now() - start)
+    }
+
+    fn poller(&self, interest: EventFlags) -> Result<OwnedFd> {
+        let poller = epoll::create(CreateFlags::CLOEXEC)?;
+        for (index, stream) in (0..).zip(&self.streams) {
+            epoll::add(&poller, stream, EventData::new_u64(index), interest)?;
+        }
+        Ok(poller)
+    }
+
+    fn when_ready(
+        &self,
+        poller: &OwnedFd,
+        until: f64,
+        mut act: impl FnMut(&TcpStream) -> Result<ControlFlow<()>>,
+    ) -> Result<()> {
+        let mut events = Vec::with_capacity(BATCH);
+        while let Some(timeout) = clock::timeout(until) {
+            epoll::wait(poller, spare_capacity(&mut events), Some(&timeout))?;
+            for event in events.drain(..) {
+                let stream = &self.streams[usize::try_from(event.data.u64())?];
+                if act(stream).context("a connection broke")?.is_break() {
+                    return Ok(());
+                }
+            }
+        }
+        Ok(())
+    }
+}
+
+/// No connection should end while it is measured.
+fn read(mut stream: &TcpStream, buffer: &mut [u8]) -> Result<usize> {
+    let length = unless_blocked(stream.read(buffer))?;
+    ensure!(length != Some(0), "it was closed");
+    Ok(length.unwrap_or(0))
+}
+
+pub fn unless_blocked<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
+        other => other.map(Some),
+    }
+}

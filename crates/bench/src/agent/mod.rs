@@ -1,0 +1,177 @@
+//! The part of the benchmark that runs inside the lab: on a host, or as a contender's guest.
+//!
+//! An agent prints one line when it is ready, and then answers each [`Request`] on its standard input
+//! with one line of JSON, a `Result`. So starting a contender is never part of a measurement. It ends
+//! with its input, and every request is bounded in time. Times are those of [`crate::clock`].
+
+mod connections;
+mod datagrams;
+pub mod echo;
+pub mod link;
+pub mod processes;
+pub mod programs;
+pub mod services;
+mod trickle;
+
+use anyhow::{Context, Result};
+use connections::Connections;
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, to_value};
+use services::{Server, Service};
+use std::io::{self, Write};
+use std::net::SocketAddr;
+
+pub use datagrams::PAYLOAD as DATAGRAM_PAYLOAD;
+
+#[derive(Debug, Deserialize, Serialize)]
+pub enum Request {
+    /// Runs a program. Answers with its output, or null if it outlasted the limit.
+    Run {
+        argv: Vec<String>,
+        limit: f64,
+    },
+    /// Runs a program over and over. Answers with the seconds that each run took.
+    TimeStarts {
+        argv: Vec<String>,
+        env: Vec<(String, String)>,
+        seconds: f64,
+    },
+    /// Replaces this agent's server, and answers once the new one listens.
+    Serve {
+        service: Service,
+        address: SocketAddr,
+    },
+    /// Makes evenly spaced HTTP requests on one connection.
+    Trickle {
+        server: SocketAddr,
+        per_second: u32,
+        count: u32,
+    },
+    /// Opens connections and keeps them. Answers with how many opened in time.
+    Connect {
+        server: SocketAddr,
+        count: usize,
+        until: f64,
+    },
+    Listen {
+        address: SocketAddr,
+    },
+    /// Takes connections from the listener and keeps them.
+    Accept {
+        count: usize,
+        until: f64,
+    },
+    /// Writes to all connections as fast as they take it.
+    Send {
+        until: f64,
+    },
+    /// Reads from all connections. Answers with a timeline.
+    Receive {
+        until: f64,
+    },
+    /// Has a byte echoed on each connection, after killing a process if one is named. Answers with
+    /// the seconds until the last came back.
+    Sweep {
+        kill: Option<i32>,
+        until: f64,
+    },
+    /// Binds the datagram socket.
+    Bind {
+        address: SocketAddr,
+    },
+    /// Makes the datagram socket known to a server that waits in `AwaitGreeting`.
+    Greet {
+        server: SocketAddr,
+    },
+    AwaitGreeting {
+        until: f64,
+    },
+    SendDatagrams {
+        bits_per_second: f64,
+        until: f64,
+    },
+    /// Answers with a timeline.
+    ReceiveDatagrams {
+        until: f64,
+    },
+    /// Answers with a timeline of the IP bytes that cross this host's link.
+    WatchLink {
+        direction: link::Direction,
+        transport: link::Transport,
+        until: f64,
+    },
+    /// Answers with every other process in the lab.
+    Processes,
+}
+
+#[derive(Default)]
+struct Agent {
+    server: Option<Server>,
+    connections: Connections,
+    datagrams: datagrams::Endpoint,
+}
+
+pub fn serve() -> Result<()> {
+    let mut agent = Agent::default();
+    reply(Ok(Value::Null))?;
+    for line in io::stdin().lines() {
+        let request = serde_json::from_str(&line?).context("cannot parse a request")?;
+        reply(agent.answer(request))?;
+    }
+    Ok(())
+}
+
+fn reply(answer: Result<Value>) -> Result<()> {
+    let line = serde_json::to_string(&answer.map_err(|error| format!("{error:#}")))?;
+    Ok(writeln!(io::stdout(), "{line}")?)
+}
+
+impl Agent {
+    fn answer(&mut self, request: Request) -> Result<Value> {
+        let Self {
+            server,
+            connections,
+            datagrams,
+        } = self;
+        Ok(match request {
+            Request::Run { argv, limit } => to_value(programs::output(&argv, limit)?),
+            Request::TimeStarts { argv, env, seconds } => {
+                to_value(programs::time_starts(&argv, &env, seconds)?)
+            }
+            Request::Serve { service, address } => {
+                *server = None;
+                *server = Some(Server::start(service, address)?);
+                Ok(Value::Null)
+            }
+            Request::Trickle {
+                server,
+                per_second,
+                count,
+            } => to_value(trickle::run(server, per_second, count)?),
+            Request::Connect {
+                server,
+                count,
+                until,
+            } => to_value(connections.connect(server, count, until)?),
+            Request::Listen { address } => to_value(connections.listen(address)?),
+            Request::Accept { count, until } => to_value(connections.accept(count, until)?),
+            Request::Send { until } => to_value(connections.send(until)?),
+            Request::Receive { until } => to_value(connections.receive(until)?),
+            Request::Sweep { kill, until } => to_value(connections.sweep(kill, until)?),
+            Request::Bind { address } => to_value(datagrams.bind(address)?),
+            Request::Greet { server } => to_value(datagrams.greet(server)?),
+            Request::AwaitGreeting { until } => to_value(datagrams.await_greeting(until)?),
+            Request::SendDatagrams {
+                bits_per_second,
+                until,
+            } => to_value(datagrams.send(bits_per_second, until)?),
+            Request::ReceiveDatagrams { until } => to_value(datagrams.receive(until)?),
+            Request::WatchLink {
+                direction,
+                transport,
+                until,
+            } => to_value(link::watch(direction, transport, until)?),
+            Request::Processes => to_value(processes::list()?),
+        }?)
+    }
+}

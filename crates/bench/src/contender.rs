@@ -1,0 +1,256 @@
+//! The ways of giving a command a network that are compared.
+
+use crate::options::{Options, Variant};
+use crate::testbed::{self, bench_path};
+use anyhow::{Context, Result, ensure};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+/// The peers are fastest with the largest frames.
+const PEER_MTU: &str = "65520";
+
+#[derive(Clone)]
+pub struct Contender {
+    pub label: String,
+    pub env: Vec<(String, String)>,
+    launcher: Launcher,
+}
+
+#[derive(Clone)]
+enum Launcher {
+    Native,
+    Pasta(String),
+    Slirp,
+    Weir { program: String, flags: Vec<String> },
+}
+
+impl Contender {
+    fn new(label: impl Into<String>, launcher: Launcher) -> Self {
+        Self {
+            label: label.into(),
+            env: Vec::new(),
+            launcher,
+        }
+    }
+
+    pub fn native() -> Self {
+        Self::new("native", Launcher::Native)
+    }
+
+    /// The same contender once more, to show the noise.
+    pub fn again(&self) -> Self {
+        Self {
+            label: format!("{} again", self.label),
+            ..self.clone()
+        }
+    }
+
+    pub fn variant(
+        &self,
+        Variant {
+            label,
+            variable,
+            value,
+        }: Variant,
+    ) -> Self {
+        let mut variant = Self {
+            label,
+            ..self.clone()
+        };
+        variant.env.push((variable, value));
+        variant
+    }
+
+    /// Passes `--rate` to weir. The others have no such thing.
+    pub fn limited_to(&self, rate: &str) -> Self {
+        let mut limited = self.clone();
+        if let Launcher::Weir { flags, .. } = &mut limited.launcher {
+            flags.extend(["--rate".into(), rate.into()]);
+        }
+        limited
+    }
+
+    /// Where the lab has the binary, if this is weir.
+    pub fn weir_program(&self) -> Option<&str> {
+        match &self.launcher {
+            Launcher::Weir { program, .. } => Some(program),
+            _ => None,
+        }
+    }
+
+    /// The command line that runs `command` as this contender's guest.
+    pub fn wrap(&self, command: &[&str]) -> Vec<String> {
+        let bench = bench_path();
+        let launcher = match &self.launcher {
+            Launcher::Native => vec![],
+            Launcher::Pasta(program) => vec![
+                program,
+                "-q",
+                "--config-net",
+                "--no-map-gw",
+                "--mtu",
+                PEER_MTU,
+                "--",
+            ],
+            Launcher::Slirp => vec![&bench, "slirp", PEER_MTU, "--"],
+            Launcher::Weir { program, flags } => [program, "run"]
+                .into_iter()
+                .chain(flags.iter().map(String::as_str))
+                .chain(["--"])
+                .collect(),
+        };
+        launcher
+            .iter()
+            .chain(command)
+            .map(|word| word.to_string())
+            .collect()
+    }
+}
+
+/// Everything that the command line asks to have measured.
+pub struct Field {
+    pub peers: Vec<Contender>,
+    /// Each binary, then each variant. Never empty.
+    pub weirs: Vec<Contender>,
+    /// The weir binaries to put into each lab.
+    pub binaries: Vec<PathBuf>,
+}
+
+impl Field {
+    pub fn gather(options: &Options) -> Result<Self> {
+        let peers = if options.no_peers {
+            Vec::new()
+        } else {
+            peers(&options.pasta)?
+        };
+        let mut field = Self {
+            peers,
+            weirs: Vec::new(),
+            binaries: Vec::new(),
+        };
+        if options.weir.is_empty() {
+            field.add_weir("weir", &std::env::current_exe()?.with_file_name("weir"))?;
+        }
+        for argument in &options.weir {
+            let unnamed = if options.weir.len() == 1 {
+                "weir"
+            } else {
+                argument
+            };
+            let (label, path) = argument.split_once('=').unwrap_or((unnamed, argument));
+            field.add_weir(label, path.as_ref())?;
+        }
+        for variant in &options.variant {
+            field.weirs.push(field.weirs[0].variant(variant.clone()));
+        }
+        Ok(field)
+    }
+
+    fn add_weir(&mut self, label: &str, path: &Path) -> Result<()> {
+        ensure!(
+            path.is_file(),
+            "there is no binary at {}; build it, or name one with --weir",
+            path.display()
+        );
+        let program = testbed::weir_path(self.binaries.len());
+        self.weirs.push(Contender::new(
+            label,
+            Launcher::Weir {
+                program,
+                flags: Vec::new(),
+            },
+        ));
+        self.binaries.push(std::path::absolute(path)?);
+        Ok(())
+    }
+}
+
+fn peers(extra_pastas: &[PathBuf]) -> Result<Vec<Contender>> {
+    let mut peers = Vec::new();
+    for path in extra_pastas.iter().cloned().chain(installed("pasta")) {
+        // Not resolved further: the program picks its mode by the name that it is called by.
+        let path = std::path::absolute(path)?;
+        let label = format!("pasta {}", version(&path)?);
+        peers.push(Contender::new(
+            label,
+            Launcher::Pasta(path.to_string_lossy().into()),
+        ));
+    }
+    if let Some(path) = installed("slirp4netns") {
+        peers.push(Contender::new(
+            format!("slirp4netns {}", version(&path)?),
+            Launcher::Slirp,
+        ));
+    }
+    Ok(peers)
+}
+
+fn installed(name: &str) -> Option<PathBuf> {
+    let path = std::env::var_os("PATH").unwrap_or_default();
+    let found = std::env::split_paths(&path)
+        .map(|directory| directory.join(name))
+        .find(|path| path.is_file());
+    if found.is_none() {
+        eprintln!("{name} is not in PATH, and is left out");
+    }
+    found
+}
+
+fn version(program: &Path) -> Result<String> {
+    let output = Command::new(program).arg("--version").output();
+    let output = output.with_context(|| format!("cannot run {}", program.display()))?;
+    let own = version_in(&String::from_utf8_lossy(&output.stdout));
+    Ok(own
+        .or_else(|| package_version(program))
+        .unwrap_or_else(|| program.display().to_string()))
+}
+
+/// Debian 12's pasta calls itself "unknown version".
+fn package_version(program: &Path) -> Option<String> {
+    let query = |command: &mut Command| String::from_utf8(command.output().ok()?.stdout).ok();
+    let owner = query(
+        Command::new("dpkg-query")
+            .arg("-S")
+            .arg(program.canonicalize().ok()?),
+    )?;
+    version_in(&query(
+        Command::new("dpkg-query").args(["-W", owner.split_once(':')?.0]),
+    )?)
+}
+
+/// The version in a first line, less any commit hash and Debian decoration.
+fn version_in(text: &str) -> Option<String> {
+    let word = text
+        .lines()
+        .next()?
+        .split_whitespace()
+        .find(|word| word.starts_with(|c: char| c.is_ascii_digit()))?;
+    let word = word.trim_start_matches("0.0~git");
+    let date = word
+        .split_once('.')
+        .map(|(date, _)| date)
+        .filter(|date| date.len() >= 8);
+    Some(date.map_or(word.into(), |date| date.replace('_', "")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn versions_are_short() {
+        assert_eq!(
+            version_in("pasta 2025_06_11.0293c6f\nCopyright").unwrap(),
+            "20250611"
+        );
+        assert_eq!(
+            version_in("passt\t0.0~git20230309.7c7625d-1").unwrap(),
+            "20230309"
+        );
+        assert_eq!(
+            version_in("slirp4netns version 1.2.0\ncommit: 656").unwrap(),
+            "1.2.0"
+        );
+        assert_eq!(version_in("pasta unknown version\nGPL version 3"), None);
+    }
+}

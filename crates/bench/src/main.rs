@@ -1,0 +1,92 @@
+//! Netweir's benchmark. Run it with `scripts/bench`.
+//!
+//! This process stays outside the lab. For each run it makes a [`testbed`], starts copies of itself in
+//! it as [`agent`]s, one of them as the guest of a [`contender`], and tells them what to do. The
+//! [`sections`] turn the answers into tables on the standard output; progress goes to standard error.
+
+mod agent;
+mod clock;
+mod contender;
+mod machine;
+mod markdown;
+mod options;
+mod rounds;
+mod sections;
+mod session;
+mod slirp;
+mod stats;
+mod testbed;
+mod timeline;
+mod tools;
+mod verdict;
+mod workload;
+
+use anyhow::{Context, Result};
+use clap::{Parser, ValueEnum};
+use contender::Field;
+use options::{Cli, Options, Role, Section};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use serde_json::{Value, json};
+use std::io::{Write, stdout};
+use std::process::ExitCode;
+
+fn main() -> ExitCode {
+    let Cli { role, options } = Cli::parse();
+    let result = match role {
+        None => benchmark(&options).map(|()| ExitCode::SUCCESS),
+        Some(Role::Agent) => agent::serve().map(|()| ExitCode::SUCCESS),
+        Some(Role::Echo { address }) => agent::echo::serve(address).map(|()| ExitCode::SUCCESS),
+        Some(Role::Slirp { mtu, command }) => slirp::run(&mtu, &command),
+    };
+    result.unwrap_or_else(|error| {
+        eprintln!("bench: {error:#}");
+        ExitCode::FAILURE
+    })
+}
+
+fn benchmark(options: &Options) -> Result<()> {
+    // Inherited by every agent and contender.
+    let files = getrlimit(Resource::Nofile);
+    setrlimit(
+        Resource::Nofile,
+        Rlimit {
+            current: files.maximum,
+            ..files
+        },
+    )?;
+
+    let field = Field::gather(options)?;
+    let machine = machine::describe();
+    let mut json =
+        json!({"machine": machine, "rounds": options.rounds, "seconds": options.seconds});
+    save(options, &json)?;
+    writeln!(stdout(), "Measured on {machine}.\n")?;
+
+    let chosen = if options.sections.is_empty() {
+        Section::value_variants()
+    } else {
+        &options.sections
+    };
+    for section in chosen {
+        let (name, report) = match section {
+            Section::Speed => ("speed", sections::speed::run(&field, options)?),
+            Section::Remedies => ("remedies", sections::remedies::run(&field, options)?),
+            Section::Rate => ("rate", sections::rate::run(&field, options)?),
+            Section::Memory => ("memory", sections::memory::run(&field, options)?),
+            Section::Recovery => ("recovery", sections::recovery::run(&field, options)?),
+        };
+        json[name] = report.json;
+        save(options, &json)?;
+        stdout().write_all(report.markdown.as_bytes())?;
+    }
+    Ok(())
+}
+
+/// Called after each section, so that an interrupted run keeps what it has.
+fn save(options: &Options, json: &Value) -> Result<()> {
+    let Some(path) = &options.json else {
+        return Ok(());
+    };
+    std::fs::write(path, format!("{json:#}\n"))
+        .with_context(|| format!("cannot write {}", path.display()))
+}
