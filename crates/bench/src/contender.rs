@@ -8,6 +8,8 @@ use std::process::Command;
 
 /// The peers are fastest with the largest frames.
 const PEER_MTU: &str = "65520";
+/// Without port forwarding, as podman runs it: looking for ports costs pasta CPU time every second.
+const PASTA_FLAGS: &str = "-q --config-net --no-map-gw -t none -u none -T none -U none";
 
 #[derive(Clone)]
 pub struct Contender {
@@ -83,15 +85,11 @@ impl Contender {
         let bench = bench_path();
         let launcher = match &self.launcher {
             Launcher::Native => vec![],
-            Launcher::Pasta(program) => vec![
-                program,
-                "-q",
-                "--config-net",
-                "--no-map-gw",
-                "--mtu",
-                PEER_MTU,
-                "--",
-            ],
+            Launcher::Pasta(program) => [program.as_str()]
+                .into_iter()
+                .chain(PASTA_FLAGS.split(' '))
+                .chain(["--mtu", PEER_MTU, "--"])
+                .collect(),
             Launcher::Slirp => vec![&bench, "slirp", PEER_MTU, "--"],
             Launcher::Weir { program, flags } => [program, "run"]
                 .into_iter()

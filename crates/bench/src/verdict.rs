@@ -26,7 +26,7 @@ pub enum Verdict {
     Missed,
     /// Fast enough, but at a higher cost than the peer's, which is no win.
     MoreCpu,
-    /// The figure is within the noise of the bound.
+    /// The measurement is too noisy or too coarse to tell.
     Unresolved,
     /// A round stalled or failed.
     Unfinished,

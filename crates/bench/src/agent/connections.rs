@@ -100,77 +100,100 @@ impl Connections {
 
     pub fn send(&self, until: f64) -> Result<()> {
         let chunk = vec![0; CHUNK];
-        self.when_ready(&self.poller(EventFlags::OUT)?, until, |mut stream| {
-            unless_blocked(stream.write(&chunk))?;
-            Ok(ControlFlow::Continue(()))
-        })
+        when_ready(
+            &self.streams,
+            &poller(&self.streams, EventFlags::OUT)?,
+            until,
+            |mut stream| {
+                unless_blocked(stream.write(&chunk))?;
+                Ok(ControlFlow::Continue(()))
+            },
+        )
     }
 
     pub fn receive(&self, until: f64) -> Result<Timeline> {
         let mut buffer = vec![0; CHUNK];
         let mut timeline = Timeline::default();
-        self.when_ready(&self.poller(EventFlags::IN)?, until, |stream| {
-            let length = read(stream, &mut buffer)?;
-            timeline.record(clock::now(), length as f64);
-            Ok(ControlFlow::Continue(()))
-        })?;
+        when_ready(
+            &self.streams,
+            &poller(&self.streams, EventFlags::IN)?,
+            until,
+            |stream| {
+                let length = read(stream, &mut buffer)?;
+                timeline.record(clock::now(), length as f64);
+                Ok(ControlFlow::Continue(()))
+            },
+        )?;
         Ok(timeline)
+    }
+
+    /// A few at a time, so that no queue on the way overflows.
+    pub fn touch(&self, until: f64) -> Result<()> {
+        self.streams
+            .chunks(BATCH)
+            .try_for_each(|group| echo(group, &poller(group, EventFlags::IN)?, until))
     }
 
     /// The kill is sent from here so that no other process's latency is in the figure.
     pub fn sweep(&self, kill: Option<i32>, until: f64) -> Result<f64> {
-        let poller = self.poller(EventFlags::IN)?;
+        let poller = poller(&self.streams, EventFlags::IN)?;
         let start = clock::now();
         if let Some(pid) = kill {
             let pid = Pid::from_raw(pid.max(0)).context("no valid process to kill")?;
             kill_process(pid, Signal::KILL).context("cannot kill the worker")?;
         }
-        for mut stream in &self.streams {
-            stream.write_all(b"x").context("a connection broke")?;
-        }
-        let mut waiting = self.streams.len();
-        self.when_ready(&poller, until, |stream| {
-            waiting -= read(stream, &mut [0])?;
-            Ok(if waiting == 0 {
-                ControlFlow::Break(())
-            } else {
-                ControlFlow::Continue(())
-            })
-        })?;
-        ensure!(
-            waiting == 0,
-            "{waiting} of {} connections stalled",
-            self.streams.len()
-        );
+        echo(&self.streams, &poller, until)?;
         Ok(clock::now() - start)
     }
+}
 
-    fn poller(&self, interest: EventFlags) -> Result<OwnedFd> {
-        let poller = epoll::create(CreateFlags::CLOEXEC)?;
-        for (index, stream) in (0..).zip(&self.streams) {
-            epoll::add(&poller, stream, EventData::new_u64(index), interest)?;
-        }
-        Ok(poller)
+/// Sends a byte on each stream and waits for all to come back.
+fn echo(streams: &[TcpStream], poller: &OwnedFd, until: f64) -> Result<()> {
+    for mut stream in streams {
+        stream.write_all(b"x").context("a connection broke")?;
     }
+    let mut waiting = streams.len();
+    when_ready(streams, poller, until, |stream| {
+        waiting -= read(stream, &mut [0])?;
+        Ok(if waiting == 0 {
+            ControlFlow::Break(())
+        } else {
+            ControlFlow::Continue(())
+        })
+    })?;
+    ensure!(
+        waiting == 0,
+        "{waiting} of {} connections did not answer in time",
+        streams.len()
+    );
+    Ok(())
+}
 
-    fn when_ready(
-        &self,
-        poller: &OwnedFd,
-        until: f64,
-        mut act: impl FnMut(&TcpStream) -> Result<ControlFlow<()>>,
-    ) -> Result<()> {
-        let mut events = Vec::with_capacity(BATCH);
-        while let Some(timeout) = clock::timeout(until) {
-            epoll::wait(poller, spare_capacity(&mut events), Some(&timeout))?;
-            for event in events.drain(..) {
-                let stream = &self.streams[usize::try_from(event.data.u64())?];
-                if act(stream).context("a connection broke")?.is_break() {
-                    return Ok(());
-                }
+fn poller(streams: &[TcpStream], interest: EventFlags) -> Result<OwnedFd> {
+    let poller = epoll::create(CreateFlags::CLOEXEC)?;
+    for (index, stream) in (0..).zip(streams) {
+        epoll::add(&poller, stream, EventData::new_u64(index), interest)?;
+    }
+    Ok(poller)
+}
+
+fn when_ready(
+    streams: &[TcpStream],
+    poller: &OwnedFd,
+    until: f64,
+    mut act: impl FnMut(&TcpStream) -> Result<ControlFlow<()>>,
+) -> Result<()> {
+    let mut events = Vec::with_capacity(BATCH);
+    while let Some(timeout) = clock::timeout(until) {
+        epoll::wait(poller, spare_capacity(&mut events), Some(&timeout))?;
+        for event in events.drain(..) {
+            let stream = &streams[usize::try_from(event.data.u64())?];
+            if act(stream).context("a connection broke")?.is_break() {
+                return Ok(());
             }
         }
-        Ok(())
     }
+    Ok(())
 }
 
 /// No connection should end while it is measured.

@@ -75,6 +75,10 @@ pub enum Request {
         kill: Option<i32>,
         until: f64,
     },
+    /// Has a byte echoed on each connection, gently.
+    Touch {
+        until: f64,
+    },
     /// Binds the datagram socket.
     Bind {
         address: SocketAddr,
@@ -158,6 +162,7 @@ impl Agent {
             Request::Send { until } => to_value(connections.send(until)?),
             Request::Receive { until } => to_value(connections.receive(until)?),
             Request::Sweep { kill, until } => to_value(connections.sweep(kill, until)?),
+            Request::Touch { until } => to_value(connections.touch(until)?),
             Request::Bind { address } => to_value(datagrams.bind(address)?),
             Request::Greet { server } => to_value(datagrams.greet(server)?),
             Request::AwaitGreeting { until } => to_value(datagrams.await_greeting(until)?),

@@ -23,7 +23,7 @@ const MOST_IDLE_CPU_SECONDS: f64 = 0.001;
 const IDLE_SECONDS: f64 = 5.0;
 const SETTLE: f64 = 1.0;
 const CONNECT_LIMIT: f64 = 40.0;
-const SWEEP_LIMIT: f64 = 20.0;
+const TOUCH_LIMIT: f64 = 20.0;
 
 #[derive(Serialize)]
 struct Idle {
@@ -54,10 +54,11 @@ pub fn run(field: &Field, options: &Options) -> Result<Report> {
     let count = usize::from(options.connections);
     let native = Contender::native();
     let mut rows = Vec::new();
+    // The peers go last: one that stalls leaves sockets that the kernel frees only much later.
     for contender in [&native]
         .into_iter()
-        .chain(&field.peers)
         .chain(&field.weirs)
+        .chain(&field.peers)
     {
         eprintln!("memory: {}", contender.label);
         let text = |error| format!("{error:#}");
@@ -126,6 +127,7 @@ fn idle(field: &Field, contender: &Contender) -> Result<Idle> {
 }
 
 fn growth(field: &Field, contender: &Contender, count: usize) -> Result<Growth> {
+    await_steady_slab()?;
     let mut testbed = Testbed::new(field)?;
     let server = testbed.serve(Service::Echo)?;
     let fixtures = testbed.processes()?;
@@ -144,9 +146,8 @@ fn growth(field: &Field, contender: &Contender, count: usize) -> Result<Growth> 
         until: clock::now() + CONNECT_LIMIT,
     })?;
     // Proves that each reaches the server, and makes the contender allocate what it puts off.
-    guest.ask::<f64>(Request::Sweep {
-        kill: None,
-        until: clock::now() + SWEEP_LIMIT,
+    guest.tell(Request::Touch {
+        until: clock::now() + TOUCH_LIMIT,
     })?;
     let (kernel_after, after) = snapshot()?;
 
@@ -165,6 +166,20 @@ fn growth(field: &Field, contender: &Contender, count: usize) -> Result<Growth> 
         tcp_buffer_bytes_each: each(kernel_after.tcp_buffers - kernel_before.tcp_buffers),
         pipes: pipes(&after).saturating_sub(pipes(&before)),
     })
+}
+
+/// The kernel frees an earlier run's sockets in the background, which would hide this run's.
+fn await_steady_slab() -> Result<()> {
+    const STEADY_BYTES: f64 = 500e3;
+    const MOST_WAITS: usize = 15;
+    for _ in 0..MOST_WAITS {
+        let before = KernelMemory::read()?.slab;
+        clock::sleep(SETTLE);
+        if (KernelMemory::read()?.slab - before).abs() < STEADY_BYTES {
+            break;
+        }
+    }
+    Ok(())
 }
 
 /// All that have appeared beside the lab's `fixtures` and are not load, whatever they execute.

@@ -5,7 +5,7 @@ use crate::agent::Request;
 use crate::agent::services::Service;
 use crate::clock;
 use crate::contender::{Contender, Field};
-use crate::markdown::{NONE, Table, spread};
+use crate::markdown::{NONE, Table, figure, spread};
 use crate::options::Options;
 use crate::session::Session;
 use crate::stats::Summary;
@@ -72,6 +72,7 @@ pub fn run(field: &Field, options: &Options) -> Result<Report> {
         "contender",
         "without a kill, ms",
         "after `kill -9`, ms",
+        "added, ms",
         "target, ms",
         "verdict",
     ]);
@@ -150,6 +151,12 @@ fn worker_pid(user: &mut Session, weir: &str) -> Result<i32> {
         .try_into()?)
 }
 
+impl Trial {
+    fn added_ms(&self) -> Option<f64> {
+        Some(self.after_kill_ms? - self.undisturbed_ms)
+    }
+}
+
 impl Row<'_> {
     fn summary(&self, pick: fn(&Trial) -> Option<f64>) -> Option<Summary> {
         Summary::of(self.rounds.iter().flatten().filter_map(pick))
@@ -164,12 +171,17 @@ impl Row<'_> {
         if self.failure().is_some() {
             return Some(Verdict::Unfinished);
         }
-        Some(Verdict::of_bound(
-            self.summary(|trial| trial.after_kill_ms)?.median <= target,
-        ))
+        let within = |pick| Some(self.summary(pick)?.median <= target);
+        // A sweep that is too slow even without a kill cannot show that the target is met.
+        let too_coarse = !within(|trial| Some(trial.undisturbed_ms))? && within(Trial::added_ms)?;
+        Some(if too_coarse {
+            Verdict::Unresolved
+        } else {
+            Verdict::of_bound(within(|trial| trial.after_kill_ms)?)
+        })
     }
 
-    fn cells(&self) -> [String; 6] {
+    fn cells(&self) -> [String; 7] {
         [
             self.connections.to_string(),
             self.contender.into(),
@@ -177,6 +189,8 @@ impl Row<'_> {
                 .map_or(NONE.into(), spread),
             self.summary(|trial| trial.after_kill_ms)
                 .map_or(NONE.into(), spread),
+            self.summary(Trial::added_ms)
+                .map_or(NONE.into(), |added| figure(added.median)),
             self.target_ms
                 .map_or(NONE.into(), |target| target.to_string()),
             match self.failure() {
