@@ -60,6 +60,12 @@ echo 0 >ipv4/conf/default/rp_filter
 echo 0 >ipv4/ip_forward
 echo 0 >ipv4/icmp_ratemask
 echo 0 >ipv6/icmp/ratelimit'
+if [ "$link" = delayed ]; then
+    # The default buffers hold one connection to 600 Mbit/s at 50 ms.
+    settings="$settings
+echo 4096 16384 33554432 >ipv4/tcp_wmem
+echo 4096 131072 33554432 >ipv4/tcp_rmem"
+fi
 sh -ec "$settings"
 add_host far "$settings
 echo 0 >ipv4/ip_unprivileged_port_start
