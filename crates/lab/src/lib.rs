@@ -178,16 +178,11 @@ impl Lab {
         self.real_root
     }
 
-    /// As [`Lab::has_real_root`], but if not, says on the real standard error that
-    /// the current test is skipped, and what it needs root for.
+    /// As [`Lab::has_real_root`], but if not, calls [`skip`] with what root is needed for.
     #[must_use]
     pub fn require_real_root(&self, purpose: &str) -> bool {
         if !self.real_root {
-            let thread = std::thread::current();
-            let test = thread.name().unwrap_or("a test");
-            // `eprintln!` would be captured, and hidden when the test passes.
-            let line = format!("SKIPPED {test}: it needs root {purpose}\n");
-            let _ = io::stderr().write_all(line.as_bytes());
+            skip(&format!("root {purpose}"));
         }
         self.real_root
     }
@@ -198,4 +193,12 @@ impl Drop for Lab {
         // The end of its input ends process 1, and the kernel kills the rest.
         let _ = self.init.finish(Duration::from_secs(10));
     }
+}
+
+/// Says on the real standard error that the current test is skipped, and what it needs.
+pub fn skip(need: &str) {
+    let thread = std::thread::current();
+    let test = thread.name().unwrap_or("a test");
+    // `eprintln!` would be captured, and hidden when the test passes.
+    let _ = io::stderr().write_all(format!("SKIPPED {test}: it needs {need}\n").as_bytes());
 }

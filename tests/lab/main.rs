@@ -1,0 +1,18 @@
+//! The real `weir`, in the closed lab, against the kernel's own TCP/IP.
+//!
+//! `scene` is the vocabulary; each other module is a topic. See docs/testing.md.
+
+mod scene;
+
+mod accounts;
+mod datagrams;
+mod hints;
+mod host_changes;
+mod localhost;
+mod names;
+mod publish;
+mod rates;
+mod refusals;
+mod streams;
+mod way_out;
+mod wrapping;
