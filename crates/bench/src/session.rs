@@ -3,7 +3,7 @@
 use crate::agent::Request;
 use crate::agent::programs::{finish, last_line};
 use crate::clock;
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use rustix::fs::{MemfdFlags, memfd_create};
 use serde::de::DeserializeOwned;
 use std::fs::File;
@@ -14,6 +14,7 @@ use std::time::Duration;
 
 /// Requests bound themselves; this catches an agent that is stuck.
 const PATIENCE: Duration = Duration::from_secs(90);
+const START_LIMIT: Duration = Duration::from_secs(10);
 const EXIT_LIMIT: f64 = 2.0;
 
 pub struct Session {
@@ -47,7 +48,7 @@ impl Session {
             answers,
             stderr,
         };
-        session.answer::<()>()?;
+        session.answer_within::<()>(START_LIMIT)?;
         Ok(session)
     }
 
@@ -65,25 +66,32 @@ impl Session {
     pub fn begin(&mut self, request: Request) -> Result<()> {
         let line = serde_json::to_string(&request)? + "\n";
         let stdin = self.child.stdin.as_mut().expect("stdin is piped");
-        stdin.write_all(line.as_bytes()).map_err(|_| self.ended())
+        stdin
+            .write_all(line.as_bytes())
+            .map_err(|_| self.failure("ended early"))
     }
 
     pub fn answer<T: DeserializeOwned>(&mut self) -> Result<T> {
-        match self.answers.recv_timeout(PATIENCE) {
+        self.answer_within(PATIENCE)
+    }
+
+    fn answer_within<T: DeserializeOwned>(&mut self, limit: Duration) -> Result<T> {
+        match self.answers.recv_timeout(limit) {
             Ok(line) => {
                 serde_json::from_str::<Result<T, String>>(&line)?.map_err(|error| anyhow!(error))
             }
-            Err(RecvTimeoutError::Timeout) => bail!("no answer in {PATIENCE:?}"),
-            Err(RecvTimeoutError::Disconnected) => Err(self.ended()),
+            Err(RecvTimeoutError::Timeout) => Err(self.failure(&format!("no answer in {limit:?}"))),
+            Err(RecvTimeoutError::Disconnected) => Err(self.failure("ended early")),
         }
     }
 
-    fn ended(&mut self) -> anyhow::Error {
+    /// Adds what the process last complained of.
+    fn failure(&mut self, what: &str) -> anyhow::Error {
         let stderr = self
             .stderr
             .rewind()
             .and_then(|()| read_to_string(&self.stderr));
-        anyhow!("ended early: {}", last_line(&stderr.unwrap_or_default()))
+        anyhow!("{what}: {}", last_line(&stderr.unwrap_or_default()))
     }
 }
 

@@ -10,6 +10,8 @@ use std::fs::read_to_string;
 const PERIOD: f64 = 0.004;
 /// A reading that took longer was interrupted, so its time is unknown.
 const LONGEST_READING: f64 = 0.001;
+/// Less waits for the next reading: a stray small packet must not mark the edge of a window.
+const LEAST_STEP_BYTES: f64 = 500.0;
 const ETHERNET_HEADER: f64 = 14.0;
 
 /// As the guest sees it.
@@ -49,7 +51,7 @@ pub fn watch(direction: Direction, transport: Transport, until: f64) -> Result<T
     while clock::now() < until {
         clock::sleep(PERIOD);
         let (before, counters, after) = (clock::now(), read()?, clock::now());
-        if after - before < LONGEST_READING {
+        if after - before < LONGEST_READING && counters.bytes - last.bytes >= LEAST_STEP_BYTES {
             let step = Counters {
                 bytes: counters.bytes - last.bytes,
                 frames: counters.frames - last.frames,

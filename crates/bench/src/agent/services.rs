@@ -97,7 +97,7 @@ fn write_site(address: SocketAddr) -> Result<PathBuf> {
     let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
         .map(|kind| format!("{kind}_temp_path temp;"));
     let configuration = format!(
-        "daemon off; master_process off; pid nginx.pid; error_log stderr crit;
+        "user root; daemon off; master_process off; pid nginx.pid; error_log stderr crit;
          events {{ worker_connections 4096; }}
          http {{
              access_log off; keepalive_requests 1000000000; {}
