@@ -68,10 +68,7 @@ fn the_summary_names_the_host_on_standard_error() {
     assert_eq!(run.stdout, "");
     let host = scene.expand("$REMOTE");
     let mut rows = run.stderr.lines();
-    assert!(
-        rows.any(|row| row.contains(&host) && row.contains("7000")),
-        "{run:#?}"
-    );
+    assert!(rows.any(|row| row.contains(&host) && row.contains("7000")), "{run:#?}");
 }
 
 #[test]
@@ -83,16 +80,11 @@ fn a_server_is_listed_while_its_guest_lives_and_then_ends() {
     let guest = scene.guest_with("--name backup");
     let server = servers()[0].take();
     assert_eq!(server["guests"][0]["name"], "backup");
-    let processes = ["keeper_pid", "controller_pid", "worker_pid"]
-        .map(|role| scene.lab.path(format!("/proc/{}", server[role])));
-    assert!(
-        processes.iter().all(|process| process.exists()),
-        "{server:#}"
-    );
+    let processes =
+        ["keeper_pid", "controller_pid", "worker_pid"].map(|role| scene.lab.path(format!("/proc/{}", server[role])));
+    assert!(processes.iter().all(|process| process.exists()), "{server:#}");
 
     guest.exits();
-    eventually("the server's processes end", || {
-        processes.iter().all(|process| !process.exists())
-    });
+    eventually("the server's processes end", || processes.iter().all(|process| !process.exists()));
     assert_eq!(servers(), json!([]));
 }

@@ -37,9 +37,7 @@ fn a_datagram_arrives_though_its_sender_exits_at_once() {
     as_native_in_both_families(|scene| {
         let mut server = scene.far_peer();
         server.does("udp $REMOTE 7000");
-        scene
-            .host("$WEIR bash -c 'printf goodbye >/dev/udp/$REMOTE/7000'")
-            .run();
+        scene.host("$WEIR bash -c 'printf goodbye >/dev/udp/$REMOTE/7000'").run();
         server.answers("recvfrom", "goodbye from $HOST");
     });
 }
@@ -105,9 +103,7 @@ fn an_icmp_error_reaches_the_error_queue_with_its_sender() {
 #[test]
 fn a_traceroute_probe_expires_at_the_first_router() {
     as_native_in_both_families(|scene| {
-        scene
-            .far("echo 1 | tee /proc/sys/net/ipv[46]/conf/all/forwarding")
-            .run();
+        scene.far("echo 1 | tee /proc/sys/net/ipv[46]/conf/all/forwarding").run();
         let beyond = scene.pick("203.0.113.1", "2001:db8:3::1");
         let mut guest = scene.guest();
         guest.does("udp $ANY 0 recverr=1 ttl=1");

@@ -14,9 +14,7 @@ fn a_setuid_program_runs_without_its_privilege() {
     if !scene.lab.require_real_root("to own a setuid program") {
         return;
     }
-    scene
-        .root("install -m 4755 /usr/bin/id /run/lab/bin/become")
-        .run();
+    scene.root("install -m 4755 /usr/bin/id /run/lab/bin/become").run();
     scene.host("become -u").prints("0");
     let run = scene.host("weir run -- become -u").outcome();
     assert_eq!(run.stdout, "1000\n");
@@ -58,9 +56,7 @@ fn a_browser_that_exits_at_once_under_a_rate_may_have_handed_over() {
     let scene = Scene::new();
     for browser in ["firefox", "chromium"] {
         install_script(&scene, browser, "exit 0");
-        let run = scene
-            .host(&format!("weir run --rate 1mbit -- {browser}"))
-            .outcome();
+        let run = scene.host(&format!("weir run --rate 1mbit -- {browser}")).outcome();
         assert_eq!(run.status.code(), Some(0));
         assert_one_message(&run, "already running");
     }
@@ -80,12 +76,8 @@ fn ping_on_a_host_that_forbids_ping_sockets_names_the_setting() {
     if !scene.lab.require_real_root("to name a second group") {
         return;
     }
-    scene
-        .root("echo 1 0 >/proc/sys/net/ipv4/ping_group_range")
-        .run();
-    let run = scene
-        .host("weir run -- ping -c2 -i0.2 -W0.5 $FAR")
-        .outcome();
+    scene.root("echo 1 0 >/proc/sys/net/ipv4/ping_group_range").run();
+    let run = scene.host("weir run -- ping -c2 -i0.2 -W0.5 $FAR").outcome();
     assert!(!run.status.success(), "{run:#?}");
     assert_one_message(&run, "ping_group_range");
 }

@@ -5,9 +5,7 @@ use crate::scene::{as_native, as_native_in_both_families};
 #[test]
 fn a_guest_started_offline_works_once_the_uplink_appears() {
     as_native_in_both_families(|scene| {
-        scene
-            .root("ip address flush dev eth0; ip link set eth0 down")
-            .run();
+        scene.root("ip address flush dev eth0; ip link set eth0 down").run();
         let mut guest = scene.guest();
         guest.answers("connect $REMOTE 7000", "ENETUNREACH");
 
@@ -64,9 +62,7 @@ fn new_connections_take_a_vpn_and_old_ones_go_on() {
         server.does("listen $ELSEWHERE 7000");
 
         let vpn = scene.add_vpn();
-        scene
-            .root(&format!("ip route add $ELSEWHERE via {}", vpn.far))
-            .run();
+        scene.root(&format!("ip route add $ELSEWHERE via {}", vpn.far)).run();
         guest.soon_answers("source_for $ELSEWHERE", vpn.host);
         guest.does("connect $ELSEWHERE 7000");
         server.answers("accept", vpn.host);
@@ -78,9 +74,7 @@ fn new_connections_take_a_vpn_and_old_ones_go_on() {
 #[test]
 fn an_ipv6_only_host_has_ipv6_only_guests() {
     as_native(|scene| {
-        scene
-            .root("ip -4 address flush dev eth0; echo nameserver 2001:db8:1::2 >/etc/resolv.conf")
-            .run();
+        scene.root("ip -4 address flush dev eth0; echo nameserver 2001:db8:1::2 >/etc/resolv.conf").run();
         let _resolver = scene.far("resolver.py 2001:db8:1::2 2001:db8:2::7").peer();
         let (mut guest, mut server) = (scene.guest(), scene.far_peer());
         guest.answers("connect 198.51.100.7 7000", "ENETUNREACH");
@@ -96,15 +90,10 @@ fn an_ipv6_only_host_has_ipv6_only_guests() {
 #[test]
 fn a_host_with_ipv6_turned_off_still_serves_ipv4() {
     as_native(|scene| {
-        scene
-            .root("echo 1 | tee /proc/sys/net/ipv6/conf/*/disable_ipv6")
-            .run();
+        scene.root("echo 1 | tee /proc/sys/net/ipv6/conf/*/disable_ipv6").run();
         let (mut guest, mut server) = scene.connection();
         guest.talks_with(&mut server);
         let error = guest.ask("connect 2001:db8:2::7 7000");
-        assert!(
-            ["EADDRNOTAVAIL", "ENETUNREACH"].contains(&&*error),
-            "{error}"
-        );
+        assert!(["EADDRNOTAVAIL", "ENETUNREACH"].contains(&&*error), "{error}");
     });
 }

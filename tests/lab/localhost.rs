@@ -3,12 +3,8 @@
 use crate::scene::{as_native, as_native_in_both_families};
 
 /// Where a server binds, and where its client on the same machine then calls.
-const ADDRESSES: [(&str, &str); 4] = [
-    ("$LOOPBACK", "$LOOPBACK"),
-    ("$ANY", "$LOOPBACK"),
-    ("$HOST", "$HOST"),
-    ("$ANY", "$HOST"),
-];
+const ADDRESSES: [(&str, &str); 4] =
+    [("$LOOPBACK", "$LOOPBACK"), ("$ANY", "$LOOPBACK"), ("$HOST", "$HOST"), ("$ANY", "$HOST")];
 
 #[test]
 fn the_guest_reaches_the_hosts_tcp_services() {
@@ -203,8 +199,6 @@ fn pythons_web_server_is_reachable_as_localhost() {
         scene.host("echo hello >index.html").run();
         let mut server = scene.host("$WEIR python3 -um http.server").start();
         assert!(server.answer().starts_with("Serving HTTP"));
-        scene
-            .host("curl -fsS http://localhost:8000/")
-            .prints("hello");
+        scene.host("curl -fsS http://localhost:8000/").prints("hello");
     });
 }

@@ -3,9 +3,7 @@
 use crate::scene::{Scene, as_native, as_native_in_both_families};
 
 fn use_resolver(scene: &Scene, address: &str) {
-    scene
-        .root(&format!("echo nameserver {address} >/etc/resolv.conf"))
-        .run();
+    scene.root(&format!("echo nameserver {address} >/etc/resolv.conf")).run();
 }
 
 #[test]
@@ -55,9 +53,7 @@ fn resolv_conf_may_link_into_the_directory_of_systemd_resolved() {
         guest.answers("lookup site.test", "$REMOTE");
 
         let _next = scene.far("resolver.py $FAR $ELSEWHERE").peer();
-        scene
-            .root("cd /run/systemd/resolve; echo nameserver $FAR >new; mv new stub-resolv.conf")
-            .run();
+        scene.root("cd /run/systemd/resolve; echo nameserver $FAR >new; mv new stub-resolv.conf").run();
         guest.soon_answers("lookup site.test", "$ELSEWHERE");
     });
 }
@@ -71,9 +67,7 @@ fn a_dangling_resolv_conf_means_localhost_until_its_target_appears() {
         let mut guest = scene.guest();
         guest.answers("lookup site.test", "$REMOTE");
 
-        scene
-            .root("mkdir /run/later; echo nameserver $FAR >/run/later/resolv.conf")
-            .run();
+        scene.root("mkdir /run/later; echo nameserver $FAR >/run/later/resolv.conf").run();
         guest.soon_answers("lookup site.test", "$ELSEWHERE");
     });
 }
@@ -89,9 +83,7 @@ fn lookups_follow_a_resolv_conf_that_is_rewritten_or_replaced() {
         use_resolver(scene, "$REMOTE");
         guest.soon_answers("lookup site.test", "203.0.113.2");
 
-        scene
-            .root("echo nameserver $FAR >/etc/new; mv /etc/new /etc/resolv.conf")
-            .run();
+        scene.root("echo nameserver $FAR >/etc/new; mv /etc/new /etc/resolv.conf").run();
         guest.soon_answers("lookup site.test", "203.0.113.1");
     });
 }
@@ -108,9 +100,7 @@ fn a_name_in_etc_hosts_needs_no_resolver() {
 fn lookups_use_dns_where_nsswitch_names_only_resolve() {
     let scene = Scene::new();
     let _resolver = scene.far("resolver.py $FAR $REMOTE").peer();
-    scene
-        .root("sed -i 's/dns/resolve [!UNAVAIL=return]/' /etc/nsswitch.conf")
-        .run();
+    scene.root("sed -i 's/dns/resolve [!UNAVAIL=return]/' /etc/nsswitch.conf").run();
     scene.guest().answers("lookup site.test", "$REMOTE");
     scene.host("weir run -- id -un").prints("user");
     scene.host("grep -c resolve /etc/nsswitch.conf").prints("1");
@@ -118,10 +108,7 @@ fn lookups_use_dns_where_nsswitch_names_only_resolve() {
 
 #[test]
 fn lookups_cannot_go_round_us_through_a_daemons_socket() {
-    for socket in [
-        "/run/nscd/socket",
-        "/run/systemd/resolve/io.systemd.Resolve",
-    ] {
+    for socket in ["/run/nscd/socket", "/run/systemd/resolve/io.systemd.Resolve"] {
         let scene = Scene::new();
         let _resolver = scene.far("resolver.py $FAR $REMOTE").peer();
         scene.root("mkdir -p /run/nscd /run/systemd/resolve").run();

@@ -82,11 +82,7 @@ fn a_busy_port_is_refused_before_the_command_starts() {
     let mut service = scene.host_peer();
     service.does("listen $ANY 8080");
     service.does("udp $ANY 8081");
-    for (flag, port) in [
-        ("8080", "8080"),
-        ("8079-8081", "8080"),
-        ("8081/udp", "8081"),
-    ] {
+    for (flag, port) in [("8080", "8080"), ("8079-8081", "8080"), ("8081/udp", "8081")] {
         let run = scene.host(&format!("weir run -p {flag} -- echo started"));
         assert_refused(&run.outcome(), port);
     }

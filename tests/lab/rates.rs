@@ -19,20 +19,14 @@ pub struct Ceiling {
 
 impl Ceiling {
     pub fn from_now(megabits: u32) -> Self {
-        Self {
-            bytes_per_second: f64::from(megabits) * 125_000.0,
-            start: Instant::now(),
-        }
+        Self { bytes_per_second: f64::from(megabits) * 125_000.0, start: Instant::now() }
     }
 
     #[track_caller]
     pub fn admits(&self, bytes: u32) {
         let elapsed = self.start.elapsed();
         let most = 1.05 * self.bytes_per_second * elapsed.as_secs_f64() + ALLOWANCE;
-        assert!(
-            f64::from(bytes) <= most,
-            "{bytes} bytes passed in {elapsed:?}; at most {most:.0} may"
-        );
+        assert!(f64::from(bytes) <= most, "{bytes} bytes passed in {elapsed:?}; at most {most:.0} may");
     }
 }
 
@@ -102,10 +96,7 @@ fn watch_the_link(scene: &Scene, counter: &str, sender: &mut Peer, receiver: &mu
 
 #[test]
 fn an_upload_keeps_to_its_rate_on_the_real_link_from_the_start() {
-    for scene in [
-        Scene::new(),
-        Scene::with_round_trip(Duration::from_millis(50)),
-    ] {
+    for scene in [Scene::new(), Scene::with_round_trip(Duration::from_millis(50))] {
         let mut guest = scene.guest_with("--rate 1mbit");
         let mut server = scene.server_for(&mut guest);
         watch_the_link(&scene, "sent", &mut guest, &mut server);
@@ -114,10 +105,7 @@ fn an_upload_keeps_to_its_rate_on_the_real_link_from_the_start() {
 
 #[test]
 fn a_download_keeps_to_its_rate_on_the_real_link_from_the_start() {
-    for scene in [
-        Scene::new(),
-        Scene::with_round_trip(Duration::from_millis(50)),
-    ] {
+    for scene in [Scene::new(), Scene::with_round_trip(Duration::from_millis(50))] {
         let mut guest = scene.guest_with("--rate 1mbit");
         let mut server = scene.server_for(&mut guest);
         watch_the_link(&scene, "received", &mut server, &mut guest);
@@ -131,12 +119,9 @@ fn upload_two_megabytes(scene: &Scene, connections: u32) {
     server.does("listen $FAR 7000");
     server.begins(&format!("sink {connections}"));
     let each = 2_000_000 / connections;
-    let script =
-        format!("for _ in $(seq {connections}); do ./upload $FAR 7000 {each} & done; wait");
+    let script = format!("for _ in $(seq {connections}); do ./upload $FAR 7000 {each} & done; wait");
     let ceiling = Ceiling::from_now(8);
-    scene
-        .host(&format!("weir run --rate 8mbit -- sh -c '{script}'"))
-        .run();
+    scene.host(&format!("weir run --rate 8mbit -- sh -c '{script}'")).run();
     server.ends_with("2000000 bytes");
     ceiling.admits(2_000_000);
 }
@@ -164,9 +149,7 @@ fn a_rate_holds_for_fifty_downloads_across_a_long_link() {
     server.begins("serve 50 60000");
     let script = "for _ in {1..50}; do cat </dev/tcp/$FAR/7000 & done | wc -c";
     let ceiling = Ceiling::from_now(8);
-    scene
-        .host(&format!("weir run --rate 8mbit -- bash -c '{script}'"))
-        .prints("3000000");
+    scene.host(&format!("weir run --rate 8mbit -- bash -c '{script}'")).prints("3000000");
     ceiling.admits(3_000_000);
 }
 

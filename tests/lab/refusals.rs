@@ -10,10 +10,7 @@ fn assert_diagnosed(scene: &Scene, wrapper: &str, cause: &str) {
 
     let doctor = scene.host(&format!("{wrapper} weir doctor")).outcome();
     assert_eq!(doctor.status.code(), Some(1), "{doctor:#?}");
-    assert!(
-        doctor.stdout.contains(cause) || doctor.stderr.contains(cause),
-        "{doctor:#?}"
-    );
+    assert!(doctor.stdout.contains(cause) || doctor.stderr.contains(cause), "{doctor:#?}");
 }
 
 #[test]

@@ -109,9 +109,7 @@ impl Variables {
     }
 
     fn expand(&self, text: &str) -> String {
-        self.0.iter().fold(text.to_owned(), |text, (name, value)| {
-            text.replace(&format!("${name}"), value)
-        })
+        self.0.iter().fold(text.to_owned(), |text, (name, value)| text.replace(&format!("${name}"), value))
     }
 }
 
@@ -143,11 +141,7 @@ impl Scene {
         let programs = must(fs::read_dir(programs)).map(|entry| must(entry).path());
         let files = programs.filter(|path| path.is_file());
         must(lab.install(files.chain([PathBuf::from(weir)])));
-        Self {
-            lab,
-            family,
-            variables: Variables::new(family, wrapped),
-        }
+        Self { lab, family, variables: Variables::new(family, wrapped) }
     }
 
     /// The value for this scene's family.
@@ -182,10 +176,7 @@ impl Scene {
 
     fn line(&self, mut bash: Command, line: &str) -> Line {
         bash.args(["-ec", line]).envs(self.variables.0.clone());
-        Line {
-            command: bash,
-            variables: self.variables.clone(),
-        }
+        Line { command: bash, variables: self.variables.clone() }
     }
 
     /// The peer under test: in `weir run`, unless the story is being played natively.
@@ -197,8 +188,7 @@ impl Scene {
     /// A peer in `weir run` with these flags.
     #[track_caller]
     pub fn guest_with(&self, flags: &str) -> Peer {
-        self.host(&format!("exec weir run {flags} -- peer.py"))
-            .peer()
+        self.host(&format!("exec weir run {flags} -- peer.py")).peer()
     }
 
     /// A peer on the host, outside `weir`.
@@ -246,14 +236,9 @@ impl Scene {
     /// Joins the hosts by a second link, `vpn0`, over which nothing is routed yet.
     #[track_caller]
     pub fn add_vpn(&self) -> Vpn {
-        let (host, far) = self.pick(
-            ("203.0.113.1", "203.0.113.2"),
-            ("2001:db8:3::1", "2001:db8:3::2"),
-        );
-        self.root("ip link add vpn0 index 20 type veth peer name vpn0 index 21 netns far")
-            .run();
-        let raise =
-            |address| format!("ip address add {address}/$PREFIX dev vpn0; ip link set vpn0 up");
+        let (host, far) = self.pick(("203.0.113.1", "203.0.113.2"), ("2001:db8:3::1", "2001:db8:3::2"));
+        self.root("ip link add vpn0 index 20 type veth peer name vpn0 index 21 netns far").run();
+        let raise = |address| format!("ip address add {address}/$PREFIX dev vpn0; ip link set vpn0 up");
         self.far(&raise(far)).run();
         self.root(&raise(host)).run();
         eventually("the second link carries packets", || {
@@ -266,8 +251,7 @@ impl Scene {
     /// Builds a static `./NAME` from the test program `NAME.c`.
     #[track_caller]
     pub fn compile(&self, name: &str) {
-        self.host(&format!("cc -static -o {name} /run/lab/bin/{name}.c"))
-            .run();
+        self.host(&format!("cc -static -o {name} /run/lab/bin/{name}.c")).run();
     }
 }
 
@@ -294,10 +278,7 @@ impl Line {
     /// Runs it, requires success, and returns its output without the last newline.
     #[track_caller]
     pub fn run(self) -> String {
-        must(self.outcome().succeeded())
-            .stdout
-            .trim_end()
-            .to_owned()
+        must(self.outcome().succeeded()).stdout.trim_end().to_owned()
     }
 
     /// Runs it, and requires success and this output.
@@ -391,9 +372,7 @@ impl Peer {
     #[track_caller]
     pub fn soon_answers(&mut self, step: &str, expected: &str) {
         let expected = self.variables.expand(expected);
-        eventually(&format!("`{step}` answers {expected}"), || {
-            self.ask(step) == expected
-        });
+        eventually(&format!("`{step}` answers {expected}"), || self.ask(step) == expected);
     }
 
     /// Requires that a word passes each way over the two peers' connection.

@@ -154,9 +154,7 @@ fn a_routers_verdict_is_the_error_of_connect() {
 #[test]
 fn an_absent_neighbour_is_unreachable() {
     as_native_in_both_families(|scene| {
-        scene
-            .root("echo 100 | tee /proc/sys/net/ipv[46]/neigh/eth0/retrans_time_ms")
-            .run();
+        scene.root("echo 100 | tee /proc/sys/net/ipv[46]/neigh/eth0/retrans_time_ms").run();
         scene.guest().answers("connect $SPARE 7000", "EHOSTUNREACH");
     });
 }
@@ -234,9 +232,7 @@ fn keep_alive_probes_reach_a_live_peer_and_the_connection_stays_up() {
         server.answers("accept", "$HOST");
 
         let before = server.number("segments_received");
-        eventually("more probes than may go unanswered", || {
-            server.number("segments_received") >= before + 3
-        });
+        eventually("more probes than may go unanswered", || server.number("segments_received") >= before + 3);
         guest.talks_with(&mut server);
     });
 }
@@ -285,10 +281,6 @@ fn curl_downloads_a_file_intact() {
         let mut server = scene.far("python3 -um http.server -d /tmp -b $FAR").start();
         assert!(server.answer().starts_with("Serving HTTP"));
         let site = scene.endpoint("$FAR", 8000);
-        scene
-            .host(&format!(
-                "$WEIR curl -fsSgO http://{site}/big.iso; cmp big.iso /tmp/big.iso"
-            ))
-            .prints("");
+        scene.host(&format!("$WEIR curl -fsSgO http://{site}/big.iso; cmp big.iso /tmp/big.iso")).prints("");
     });
 }

@@ -84,9 +84,7 @@ fn nothing_leaves_another_way_while_the_interface_is_down_or_gone() {
             guest.ask("sendto $REMOTE 7000 secret");
             guest.answers("recv", "no answer");
         }
-        scene
-            .far("nft list ruleset | grep -o 'packets [0-9]*'")
-            .prints("packets 0");
+        scene.far("nft list ruleset | grep -o 'packets [0-9]*'").prints("packets 0");
     });
 }
 
@@ -132,8 +130,6 @@ fn the_named_resolver_stays_when_the_host_replaces_resolv_conf() {
     let _usual = scene.far("resolver.py $FAR 203.0.113.1").peer();
     let _named = scene.far("resolver.py $REMOTE $ELSEWHERE").peer();
     let mut guest = scene.guest_with("--dns $REMOTE");
-    scene
-        .root("echo nameserver $FAR >/etc/new; mv /etc/new /etc/resolv.conf")
-        .run();
+    scene.root("echo nameserver $FAR >/etc/new; mv /etc/new /etc/resolv.conf").run();
     guest.answers("lookup site.test", "$ELSEWHERE");
 }

@@ -6,8 +6,7 @@ use std::time::Duration;
 
 use crate::rates::Ceiling;
 use crate::scene::{
-    Peer, Scene, as_native, as_native_in_both_families, assert_one_message, eventually,
-    in_both_families,
+    Peer, Scene, as_native, as_native_in_both_families, assert_one_message, eventually, in_both_families,
 };
 
 #[test]
@@ -78,21 +77,15 @@ fn ignored_and_blocked_signals_are_inherited_unchanged() {
 #[test]
 fn pipes_carry_data_and_end_as_usual() {
     as_native(|scene| {
-        scene
-            .host("seq 100000 | $WEIR cat | tail -1")
-            .prints("100000");
-        scene
-            .host("$WEIR yes | head -1; echo ${PIPESTATUS[0]}")
-            .prints("y\n141");
+        scene.host("seq 100000 | $WEIR cat | tail -1").prints("100000");
+        scene.host("$WEIR yes | head -1; echo ${PIPESTATUS[0]}").prints("y\n141");
     });
 }
 
 #[test]
 fn the_command_has_the_callers_descriptors_and_no_others() {
     as_native(|scene| {
-        scene
-            .host("$WEIR bash -c 'cat <&7 >&200' 7<<<passed 200>file; cat file")
-            .prints("passed");
+        scene.host("$WEIR bash -c 'cat <&7 >&200' 7<<<passed 200>file; cat file").prints("passed");
         let list = "sh -c 'ls /proc/$$/fd; :' 7</dev/null";
         let native = scene.host(list).run();
         scene.host(&format!("$WEIR {list}")).prints(&native);
@@ -227,9 +220,7 @@ fn the_command_learns_of_a_resized_window() {
 fn a_child_left_in_the_background_keeps_its_network_and_its_limit() {
     let scene = Scene::new();
     // The child waits for a line, so that it speaks only after the prompt is back.
-    let mut child = scene
-        .host("weir run --rate 8mbit -- sh -c '(read _; peer.py) <&3 &' 3<&0; echo prompt")
-        .start();
+    let mut child = scene.host("weir run --rate 8mbit -- sh -c '(read _; peer.py) <&3 &' 3<&0; echo prompt").start();
     child.ends_with("prompt");
     sleep(Duration::from_secs(1));
     child.answers("wake up", "ready");
@@ -246,9 +237,7 @@ fn a_child_left_in_the_background_keeps_its_network_and_its_limit() {
 #[test]
 fn a_daemon_does_not_make_weir_hold_the_callers_pipe() {
     as_native(|scene| {
-        scene
-            .host("echo $($WEIR sh -c 'sleep 600 </dev/null >/dev/null 2>&1 & echo started')")
-            .prints("started");
+        scene.host("echo $($WEIR sh -c 'sleep 600 </dev/null >/dev/null 2>&1 & echo started')").prints("started");
     });
 }
 
@@ -327,9 +316,7 @@ fn git_clones_over_ssh_despite_a_root_owned_configuration_file() {
             .run();
         let _server = scene.far("dropbear -FEs -r /run/host-key").start();
         scene.far_peer().soon_answers("connect $FAR 22", "ok");
-        scene
-            .host("$WEIR git clone -q forge:origin copy; cat copy/README")
-            .prints("hello");
+        scene.host("$WEIR git clone -q forge:origin copy; cat copy/README").prints("hello");
     });
 }
 
@@ -350,11 +337,7 @@ fn a_sandbox_with_its_own_network_namespace_keeps_its_ports_to_itself() {
         service.does("listen $LOOPBACK 7000");
         // The namespaces that Chromium's sandbox makes.
         let unshare = "unshare --map-root-user --net --pid --fork";
-        let mut sandbox = scene
-            .host(&format!(
-                "$WEIR {unshare} sh -c 'ip link set lo up; peer.py'"
-            ))
-            .peer();
+        let mut sandbox = scene.host(&format!("$WEIR {unshare} sh -c 'ip link set lo up; peer.py'")).peer();
         sandbox.answers("connect $FAR 7000", "ENETUNREACH");
         sandbox.does("listen $LOOPBACK 7000");
         sandbox.does("listen $LOOPBACK 7001");
@@ -376,9 +359,7 @@ fn a_nested_guest_has_the_network_and_localhost_both_ways() {
 
         // A nested server learns of listeners by polling.
         guest.does("listen $LOOPBACK 7002");
-        eventually("the inner port opens on the host", || {
-            neighbour.ask("connect $LOOPBACK 7002") == "ok"
-        });
+        eventually("the inner port opens on the host", || neighbour.ask("connect $LOOPBACK 7002") == "ok");
         guest.answers("accept", "$LOOPBACK");
         guest.talks_with(&mut neighbour);
     });

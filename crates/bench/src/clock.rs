@@ -10,9 +10,7 @@ pub fn now() -> f64 {
 
 /// The time left until `deadline`, unless it has passed.
 pub fn left(deadline: f64) -> Option<Duration> {
-    Duration::try_from_secs_f64(deadline - now())
-        .ok()
-        .filter(|left| !left.is_zero())
+    Duration::try_from_secs_f64(deadline - now()).ok().filter(|left| !left.is_zero())
 }
 
 /// [`left`], as `poll` and `epoll` take it.

@@ -28,11 +28,7 @@ enum Launcher {
 
 impl Contender {
     fn new(label: impl Into<String>, launcher: Launcher) -> Self {
-        Self {
-            label: label.into(),
-            env: Vec::new(),
-            launcher,
-        }
+        Self { label: label.into(), env: Vec::new(), launcher }
     }
 
     pub fn native() -> Self {
@@ -41,24 +37,11 @@ impl Contender {
 
     /// The same contender once more, to show the noise.
     pub fn again(&self) -> Self {
-        Self {
-            label: format!("{} again", self.label),
-            ..self.clone()
-        }
+        Self { label: format!("{} again", self.label), ..self.clone() }
     }
 
-    pub fn variant(
-        &self,
-        Variant {
-            label,
-            variable,
-            value,
-        }: Variant,
-    ) -> Self {
-        let mut variant = Self {
-            label,
-            ..self.clone()
-        };
+    pub fn variant(&self, Variant { label, variable, value }: Variant) -> Self {
+        let mut variant = Self { label, ..self.clone() };
         variant.env.push((variable, value));
         variant
     }
@@ -85,23 +68,15 @@ impl Contender {
         let bench = bench_path();
         let launcher = match &self.launcher {
             Launcher::Native => vec![],
-            Launcher::Pasta(program) => [program.as_str()]
-                .into_iter()
-                .chain(PASTA_FLAGS.split(' '))
-                .chain(["--mtu", PEER_MTU, "--"])
-                .collect(),
+            Launcher::Pasta(program) => {
+                [program.as_str()].into_iter().chain(PASTA_FLAGS.split(' ')).chain(["--mtu", PEER_MTU, "--"]).collect()
+            }
             Launcher::Slirp => vec![&bench, "slirp", PEER_MTU, "--"],
-            Launcher::Weir { program, flags } => [program, "run"]
-                .into_iter()
-                .chain(flags.iter().map(String::as_str))
-                .chain(["--"])
-                .collect(),
+            Launcher::Weir { program, flags } => {
+                [program, "run"].into_iter().chain(flags.iter().map(String::as_str)).chain(["--"]).collect()
+            }
         };
-        launcher
-            .iter()
-            .chain(command)
-            .map(|word| word.to_string())
-            .collect()
+        launcher.iter().chain(command).map(|word| word.to_string()).collect()
     }
 }
 
@@ -116,25 +91,13 @@ pub struct Field {
 
 impl Field {
     pub fn gather(options: &Options) -> Result<Self> {
-        let peers = if options.no_peers {
-            Vec::new()
-        } else {
-            peers(&options.pasta)?
-        };
-        let mut field = Self {
-            peers,
-            weirs: Vec::new(),
-            binaries: Vec::new(),
-        };
+        let peers = if options.no_peers { Vec::new() } else { peers(&options.pasta)? };
+        let mut field = Self { peers, weirs: Vec::new(), binaries: Vec::new() };
         if options.weir.is_empty() {
             field.add_weir("weir", &std::env::current_exe()?.with_file_name("weir"))?;
         }
         for argument in &options.weir {
-            let unnamed = if options.weir.len() == 1 {
-                "weir"
-            } else {
-                argument
-            };
+            let unnamed = if options.weir.len() == 1 { "weir" } else { argument };
             let (label, path) = argument.split_once('=').unwrap_or((unnamed, argument));
             field.add_weir(label, path.as_ref())?;
         }
@@ -145,19 +108,9 @@ impl Field {
     }
 
     fn add_weir(&mut self, label: &str, path: &Path) -> Result<()> {
-        ensure!(
-            path.is_file(),
-            "there is no binary at {}; build it, or name one with --weir",
-            path.display()
-        );
+        ensure!(path.is_file(), "there is no binary at {}; build it, or name one with --weir", path.display());
         let program = testbed::weir_path(self.binaries.len());
-        self.weirs.push(Contender::new(
-            label,
-            Launcher::Weir {
-                program,
-                flags: Vec::new(),
-            },
-        ));
+        self.weirs.push(Contender::new(label, Launcher::Weir { program, flags: Vec::new() }));
         self.binaries.push(std::path::absolute(path)?);
         Ok(())
     }
@@ -169,25 +122,17 @@ fn peers(extra_pastas: &[PathBuf]) -> Result<Vec<Contender>> {
         // Not resolved further: the program picks its mode by the name that it is called by.
         let path = std::path::absolute(path)?;
         let label = format!("pasta {}", version(&path)?);
-        peers.push(Contender::new(
-            label,
-            Launcher::Pasta(path.to_string_lossy().into()),
-        ));
+        peers.push(Contender::new(label, Launcher::Pasta(path.to_string_lossy().into())));
     }
     if let Some(path) = installed("slirp4netns") {
-        peers.push(Contender::new(
-            format!("slirp4netns {}", version(&path)?),
-            Launcher::Slirp,
-        ));
+        peers.push(Contender::new(format!("slirp4netns {}", version(&path)?), Launcher::Slirp));
     }
     Ok(peers)
 }
 
 fn installed(name: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
-    let found = std::env::split_paths(&path)
-        .map(|directory| directory.join(name))
-        .find(|path| path.is_file());
+    let found = std::env::split_paths(&path).map(|directory| directory.join(name)).find(|path| path.is_file());
     if found.is_none() {
         eprintln!("{name} is not in PATH, and is left out");
     }
@@ -198,36 +143,21 @@ fn version(program: &Path) -> Result<String> {
     let output = Command::new(program).arg("--version").output();
     let output = output.with_context(|| format!("cannot run {}", program.display()))?;
     let own = version_in(&String::from_utf8_lossy(&output.stdout));
-    Ok(own
-        .or_else(|| package_version(program))
-        .unwrap_or_else(|| program.display().to_string()))
+    Ok(own.or_else(|| package_version(program)).unwrap_or_else(|| program.display().to_string()))
 }
 
 /// Debian 12's pasta calls itself "unknown version".
 fn package_version(program: &Path) -> Option<String> {
     let query = |command: &mut Command| String::from_utf8(command.output().ok()?.stdout).ok();
-    let owner = query(
-        Command::new("dpkg-query")
-            .arg("-S")
-            .arg(program.canonicalize().ok()?),
-    )?;
-    version_in(&query(
-        Command::new("dpkg-query").args(["-W", owner.split_once(':')?.0]),
-    )?)
+    let owner = query(Command::new("dpkg-query").arg("-S").arg(program.canonicalize().ok()?))?;
+    version_in(&query(Command::new("dpkg-query").args(["-W", owner.split_once(':')?.0]))?)
 }
 
 /// The version in a first line, less any commit hash and Debian decoration.
 fn version_in(text: &str) -> Option<String> {
-    let word = text
-        .lines()
-        .next()?
-        .split_whitespace()
-        .find(|word| word.starts_with(|c: char| c.is_ascii_digit()))?;
+    let word = text.lines().next()?.split_whitespace().find(|word| word.starts_with(|c: char| c.is_ascii_digit()))?;
     let word = word.trim_start_matches("0.0~git");
-    let date = word
-        .split_once('.')
-        .map(|(date, _)| date)
-        .filter(|date| date.len() >= 8);
+    let date = word.split_once('.').map(|(date, _)| date).filter(|date| date.len() >= 8);
     Some(date.map_or(word.into(), |date| date.replace('_', "")))
 }
 
@@ -237,18 +167,9 @@ mod tests {
 
     #[test]
     fn versions_are_short() {
-        assert_eq!(
-            version_in("pasta 2025_06_11.0293c6f\nCopyright").unwrap(),
-            "20250611"
-        );
-        assert_eq!(
-            version_in("passt\t0.0~git20230309.7c7625d-1").unwrap(),
-            "20230309"
-        );
-        assert_eq!(
-            version_in("slirp4netns version 1.2.0\ncommit: 656").unwrap(),
-            "1.2.0"
-        );
+        assert_eq!(version_in("pasta 2025_06_11.0293c6f\nCopyright").unwrap(), "20250611");
+        assert_eq!(version_in("passt\t0.0~git20230309.7c7625d-1").unwrap(), "20230309");
+        assert_eq!(version_in("slirp4netns version 1.2.0\ncommit: 656").unwrap(), "1.2.0");
         assert_eq!(version_in("pasta unknown version\nGPL version 3"), None);
     }
 }

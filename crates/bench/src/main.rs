@@ -47,26 +47,15 @@ fn main() -> ExitCode {
 fn benchmark(options: &Options) -> Result<()> {
     // Inherited by every agent and contender.
     let files = getrlimit(Resource::Nofile);
-    setrlimit(
-        Resource::Nofile,
-        Rlimit {
-            current: files.maximum,
-            ..files
-        },
-    )?;
+    setrlimit(Resource::Nofile, Rlimit { current: files.maximum, ..files })?;
 
     let field = Field::gather(options)?;
     let machine = machine::describe();
-    let mut json =
-        json!({"machine": machine, "rounds": options.rounds, "seconds": options.seconds});
+    let mut json = json!({"machine": machine, "rounds": options.rounds, "seconds": options.seconds});
     save(options, &json)?;
     writeln!(stdout(), "Measured on {machine}.\n")?;
 
-    let chosen = if options.sections.is_empty() {
-        Section::value_variants()
-    } else {
-        &options.sections
-    };
+    let chosen = if options.sections.is_empty() { Section::value_variants() } else { &options.sections };
     for section in chosen {
         let (name, report) = match section {
             Section::Speed => ("speed", sections::speed::run(&field, options)?),
@@ -87,6 +76,5 @@ fn save(options: &Options, json: &Value) -> Result<()> {
     let Some(path) = &options.json else {
         return Ok(());
     };
-    std::fs::write(path, format!("{json:#}\n"))
-        .with_context(|| format!("cannot write {}", path.display()))
+    std::fs::write(path, format!("{json:#}\n")).with_context(|| format!("cannot write {}", path.display()))
 }

@@ -13,18 +13,12 @@ pub struct Table {
 
 impl Table {
     pub fn new(header: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self {
-            header: header.into_iter().map(Into::into).collect(),
-            rows: Vec::new(),
-        }
+        Self { header: header.into_iter().map(Into::into).collect(), rows: Vec::new() }
     }
 
     /// Adds a row, filling it up if it is short.
     pub fn row(&mut self, cells: impl IntoIterator<Item = String>) {
-        let mut cells: Vec<_> = cells
-            .into_iter()
-            .map(|cell| cell.replace('|', "\\|").replace('\n', " "))
-            .collect();
+        let mut cells: Vec<_> = cells.into_iter().map(|cell| cell.replace('|', "\\|").replace('\n', " ")).collect();
         cells.resize(self.header.len(), NONE.into());
         self.rows.push(cells);
     }
@@ -77,19 +71,13 @@ mod tests {
 
     #[test]
     fn figures_keep_three_digits() {
-        assert_eq!(
-            [0.0, 1.234, 9.999, 56.78, 1234.6].map(figure),
-            ["0", "1.23", "10.0", "56.8", "1235"]
-        );
+        assert_eq!([0.0, 1.234, 9.999, 56.78, 1234.6].map(figure), ["0", "1.23", "10.0", "56.8", "1235"]);
     }
 
     #[test]
     fn cells_cannot_break_the_table() {
         let mut table = Table::new(["a", "b"]);
         table.row(["x|y\nz".to_owned()]);
-        assert_eq!(
-            table.to_string(),
-            "| a | b |\n|---|---|\n| x\\|y z | - |\n\n"
-        );
+        assert_eq!(table.to_string(), "| a | b |\n|---|---|\n| x\\|y z | - |\n\n");
     }
 }

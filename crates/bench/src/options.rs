@@ -104,11 +104,9 @@ pub struct Variant {
 
 fn parse_variant(text: &str) -> Result<Variant, &'static str> {
     match text.splitn(3, '=').collect::<Vec<_>>()[..] {
-        [label, variable, value] if !label.is_empty() && !variable.is_empty() => Ok(Variant {
-            label: label.into(),
-            variable: variable.into(),
-            value: value.into(),
-        }),
+        [label, variable, value] if !label.is_empty() && !variable.is_empty() => {
+            Ok(Variant { label: label.into(), variable: variable.into(), value: value.into() })
+        }
         _ => Err("write it as in nopoll=WEIR_DISABLE=poll"),
     }
 }

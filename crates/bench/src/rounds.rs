@@ -22,11 +22,7 @@ pub struct Series {
 ///
 /// Within a round a workload's contenders run back to back, so that they meet the same machine, and
 /// each round another goes first.
-pub fn run(
-    plan: &[(Workload, Vec<Contender>)],
-    field: &Field,
-    options: &Options,
-) -> Result<Vec<Vec<Series>>> {
+pub fn run(plan: &[(Workload, Vec<Contender>)], field: &Field, options: &Options) -> Result<Vec<Vec<Series>>> {
     let empty = |(workload, contenders): &(Workload, Vec<Contender>)| {
         let series = |contender: &Contender| Series {
             workload: *workload,
@@ -42,11 +38,7 @@ pub fn run(
             for turn in 0..contenders.len() {
                 let index = (round + turn) % contenders.len();
                 // A lab of its own, since what a stalled run leaves behind would burden the next.
-                let outcome = workload.run(
-                    &mut Testbed::new(field)?,
-                    &contenders[index],
-                    options.seconds,
-                );
+                let outcome = workload.run(&mut Testbed::new(field)?, &contenders[index], options.seconds);
                 let said = match &outcome {
                     Outcome::Finished(sample) => figure(sample.value),
                     Outcome::Stalled => "stalls".into(),
@@ -55,13 +47,7 @@ pub fn run(
                 progress.push(format!("{} = {said}", contenders[index].label));
                 series[index].rounds.push(outcome);
             }
-            eprintln!(
-                "[{}/{}] {}: {}",
-                round + 1,
-                options.rounds,
-                workload.title(),
-                progress.join(", ")
-            );
+            eprintln!("[{}/{}] {}: {}", round + 1, options.rounds, workload.title(), progress.join(", "));
         }
     }
     Ok(results)
@@ -102,32 +88,15 @@ impl Series {
 
     fn cell(&self, summary: Option<Summary>) -> String {
         let all = self.rounds.len();
-        let stalled = self
-            .rounds
-            .iter()
-            .filter(|outcome| matches!(outcome, Outcome::Stalled))
-            .count();
-        let failed = self
-            .rounds
-            .iter()
-            .filter(|outcome| matches!(outcome, Outcome::Failed(_)))
-            .count();
-        let troubles = [("stalls", stalled), ("fails", failed)]
-            .into_iter()
-            .filter(|(_, count)| *count > 0);
-        let troubles = troubles.map(|(verb, count)| {
-            if count == all {
-                verb.into()
-            } else {
-                format!("{verb} in {count} of {all}")
-            }
-        });
-        summary
-            .map(spread)
-            .into_iter()
-            .chain(troubles)
-            .collect::<Vec<_>>()
-            .join(", ")
+        let stalled = self.rounds.iter().filter(|outcome| matches!(outcome, Outcome::Stalled)).count();
+        let failed = self.rounds.iter().filter(|outcome| matches!(outcome, Outcome::Failed(_))).count();
+        let troubles = [("stalls", stalled), ("fails", failed)].into_iter().filter(|(_, count)| *count > 0);
+        let troubles = troubles.map(
+            |(verb, count)| {
+                if count == all { verb.into() } else { format!("{verb} in {count} of {all}") }
+            },
+        );
+        summary.map(spread).into_iter().chain(troubles).collect::<Vec<_>>().join(", ")
     }
 
     fn speed_ratios(&self, other: &Self) -> Vec<f64> {
@@ -160,37 +129,22 @@ mod tests {
     use super::*;
 
     fn series(workload: Workload, values: &[Option<f64>]) -> Series {
-        let outcome = |value: &Option<f64>| {
-            value.map_or(Outcome::Stalled, |value| {
-                Outcome::Finished(Sample { value, cpu: 1.0 })
-            })
-        };
-        Series {
-            workload,
-            contender: String::new(),
-            rounds: values.iter().map(outcome).collect(),
-        }
+        let outcome =
+            |value: &Option<f64>| value.map_or(Outcome::Stalled, |value| Outcome::Finished(Sample { value, cpu: 1.0 }));
+        Series { workload, contender: String::new(), rounds: values.iter().map(outcome).collect() }
     }
 
     #[test]
     fn half_the_time_is_twice_the_speed() {
-        let speed = |workload| {
-            series(workload, &[Some(1.0)])
-                .against(&series(workload, &[Some(2.0)]))
-                .unwrap()
-                .speed
-                .median
-        };
+        let speed =
+            |workload| series(workload, &[Some(1.0)]).against(&series(workload, &[Some(2.0)])).unwrap().speed.median;
         assert_eq!(speed(Workload::RoundTrip), 2.0);
         assert_eq!(speed(Workload::TcpDown), 0.5);
     }
 
     #[test]
     fn stalls_are_never_hidden_by_the_rounds_that_finished() {
-        assert_eq!(
-            series(Workload::TcpUp, &[None, None]).value_cell(),
-            "stalls"
-        );
+        assert_eq!(series(Workload::TcpUp, &[None, None]).value_cell(), "stalls");
         assert_eq!(
             series(Workload::TcpUp, &[Some(1.0), None, Some(3.0)]).value_cell(),
             "2.00 (1.00-3.00), stalls in 1 of 3"

@@ -27,27 +27,16 @@ impl Session {
     /// Starts a command that ends up running an agent.
     pub fn start(mut command: Command) -> Result<Self> {
         let stderr = File::from(memfd_create("stderr", MemfdFlags::CLOEXEC)?);
-        command
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(stderr.try_clone()?);
-        let mut child = command
-            .spawn()
-            .context("cannot start a process in the lab")?;
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(stderr.try_clone()?);
+        let mut child = command.spawn().context("cannot start a process in the lab")?;
         let stdout = child.stdout.take().expect("stdout is piped");
         let (sender, answers) = channel();
         std::thread::spawn(move || {
             // Some peers print notices to the output that they share with their guest.
             let lines = BufReader::new(stdout).lines().map_while(Result::ok);
-            lines
-                .filter(|line| line.starts_with('{'))
-                .try_for_each(|line| sender.send(line))
+            lines.filter(|line| line.starts_with('{')).try_for_each(|line| sender.send(line))
         });
-        let mut session = Self {
-            child,
-            answers,
-            stderr,
-        };
+        let mut session = Self { child, answers, stderr };
         session.answer_within::<()>(START_LIMIT)?;
         Ok(session)
     }
@@ -66,9 +55,7 @@ impl Session {
     pub fn begin(&mut self, request: Request) -> Result<()> {
         let line = serde_json::to_string(&request)? + "\n";
         let stdin = self.child.stdin.as_mut().expect("stdin is piped");
-        stdin
-            .write_all(line.as_bytes())
-            .map_err(|_| self.failure("ended early"))
+        stdin.write_all(line.as_bytes()).map_err(|_| self.failure("ended early"))
     }
 
     pub fn answer<T: DeserializeOwned>(&mut self) -> Result<T> {
@@ -77,9 +64,7 @@ impl Session {
 
     fn answer_within<T: DeserializeOwned>(&mut self, limit: Duration) -> Result<T> {
         match self.answers.recv_timeout(limit) {
-            Ok(line) => {
-                serde_json::from_str::<Result<T, String>>(&line)?.map_err(|error| anyhow!(error))
-            }
+            Ok(line) => serde_json::from_str::<Result<T, String>>(&line)?.map_err(|error| anyhow!(error)),
             Err(RecvTimeoutError::Timeout) => Err(self.failure(&format!("no answer in {limit:?}"))),
             Err(RecvTimeoutError::Disconnected) => Err(self.failure("ended early")),
         }
@@ -87,10 +72,7 @@ impl Session {
 
     /// Adds what the process last complained of.
     fn failure(&mut self, what: &str) -> anyhow::Error {
-        let stderr = self
-            .stderr
-            .rewind()
-            .and_then(|()| read_to_string(&self.stderr));
+        let stderr = self.stderr.rewind().and_then(|()| read_to_string(&self.stderr));
         anyhow!("{what}: {}", last_line(&stderr.unwrap_or_default()))
     }
 }

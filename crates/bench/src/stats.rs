@@ -26,10 +26,7 @@ impl Summary {
 
 /// `a / b` for each round that both finished.
 pub fn ratios(a: &[Option<f64>], b: &[Option<f64>]) -> Vec<f64> {
-    a.iter()
-        .zip(b)
-        .filter_map(|(a, b)| Some((*a)? / (*b)?))
-        .collect()
+    a.iter().zip(b).filter_map(|(a, b)| Some((*a)? / (*b)?)).collect()
 }
 
 /// By what factor two things that should be equal differ, whichever is ahead: 0.05 for 5 %.

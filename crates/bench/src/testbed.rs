@@ -53,16 +53,11 @@ impl Testbed {
         for (index, binary) in field.binaries.iter().enumerate() {
             install(&lab, binary, &weir_path(index))?;
         }
-        let [far, observer] =
-            [lab.far(bench_path()), lab.host_root(bench_path())].map(|mut command| {
-                command.arg("agent");
-                Session::start(command)
-            });
-        Ok(Self {
-            far: far?,
-            observer: observer?,
-            lab,
-        })
+        let [far, observer] = [lab.far(bench_path()), lab.host_root(bench_path())].map(|mut command| {
+            command.arg("agent");
+            Session::start(command)
+        });
+        Ok(Self { far: far?, observer: observer?, lab })
     }
 
     /// Starts an agent as the contender's guest, run by the ordinary user.
@@ -87,9 +82,7 @@ impl Testbed {
 
 fn install(lab: &Lab, binary: &Path, inside: &str) -> Result<()> {
     lab.install([binary])?;
-    let installed = lab
-        .path(BIN)
-        .join(binary.file_name().context("a binary has no name")?);
+    let installed = lab.path(BIN).join(binary.file_name().context("a binary has no name")?);
     let target = lab.path(inside);
     let directory = target.parent().expect("it is in a directory");
     fs::create_dir(directory)?;

@@ -50,10 +50,7 @@ impl Timeline {
             return 0.0;
         };
         // Silence at either edge is a stall, not a step, as far as it outlasts the gaps within.
-        let step = arrivals
-            .windows(2)
-            .map(|pair| pair[1].at - pair[0].at)
-            .fold(0.0, f64::max);
+        let step = arrivals.windows(2).map(|pair| pair[1].at - pair[0].at).fold(0.0, f64::max);
         let stalled = (first.at - from - step).max(0.0) + (to - last.at - step).max(0.0);
         (last.total_bytes - first.total_bytes) * 8.0 / (last.at - first.at + stalled)
     }
@@ -72,10 +69,7 @@ impl Timeline {
             let end = arrivals.partition_point(|arrival| arrival.at < first.at + window);
             (arrivals[end - 1].total_bytes - first.total_bytes) * 8.0 / window
         };
-        arrivals
-            .iter()
-            .map(|first| rate_from(first).unwrap_or(0.0).max(burst_from(first)))
-            .fold(0.0, f64::max)
+        arrivals.iter().map(|first| rate_from(first).unwrap_or(0.0).max(burst_from(first))).fold(0.0, f64::max)
     }
 }
 
@@ -87,9 +81,7 @@ mod tests {
     fn steady(seconds: f64) -> Timeline {
         let mut timeline = Timeline::default();
         let times = (0..).map(|packet| f64::from(packet) * 1500.0 * 8.0 / 256e3);
-        times
-            .take_while(|at| *at < seconds)
-            .for_each(|at| timeline.record(at, 1500.0));
+        times.take_while(|at| *at < seconds).for_each(|at| timeline.record(at, 1500.0));
         timeline
     }
 

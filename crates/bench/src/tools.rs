@@ -19,21 +19,13 @@ pub fn iperf3(output: &str) -> Result<Option<Reading>> {
     if let Some(error) = report["error"].as_str() {
         bail!("iperf3: {error}");
     }
-    let intervals = report["intervals"]
-        .as_array()
-        .context("iperf3 reported no intervals")?;
-    let silent = intervals
-        .iter()
-        .filter(|interval| interval["sum"]["bytes"] == 0)
-        .count();
+    let intervals = report["intervals"].as_array().context("iperf3 reported no intervals")?;
+    let silent = intervals.iter().filter(|interval| interval["sum"]["bytes"] == 0).count();
     let received = |field| {
         let number = report["end"]["sum_received"][field].as_f64();
         number.context("iperf3 reported no received total; UDP needs version 3.11 or later")
     };
-    let reading = Reading {
-        value: received("bits_per_second")? / 1e9,
-        work: received("bytes")? / 1e9,
-    };
+    let reading = Reading { value: received("bits_per_second")? / 1e9, work: received("bytes")? / 1e9 };
     Ok((silent * 4 <= intervals.len() && reading.work > 0.0).then_some(reading))
 }
 
@@ -41,10 +33,7 @@ pub fn iperf3(output: &str) -> Result<Option<Reading>> {
 pub fn sockperf(output: &str) -> Result<Reading> {
     let after = |marker: &str| {
         let (_, rest) = output.split_once(marker)?;
-        rest.split([' ', ';', '\n'])
-            .find(|word| !word.is_empty())?
-            .parse()
-            .ok()
+        rest.split([' ', ';', '\n']).find(|word| !word.is_empty())?.parse().ok()
     };
     Ok(Reading {
         value: after("percentile 50.000 =").context("sockperf reported no median")?,
@@ -55,8 +44,7 @@ pub fn sockperf(output: &str) -> Result<Reading> {
 /// Thousands of requests a second, and the number of requests, from `wrk`.
 pub fn wrk(output: &str) -> Result<Reading> {
     let line_with = |marker| output.lines().find(|line| line.contains(marker));
-    let requests =
-        line_with("requests in").and_then(|line| line.split_whitespace().next()?.parse().ok());
+    let requests = line_with("requests in").and_then(|line| line.split_whitespace().next()?.parse().ok());
     let requests: f64 = requests.context("wrk reported no request count")?;
     ensure!(requests > 0.0, "wrk finished no request");
     if let Some(line) = line_with("Non-2xx") {
@@ -64,17 +52,11 @@ pub fn wrk(output: &str) -> Result<Reading> {
     }
     if let Some(line) = line_with("Socket errors") {
         // Failed requests are not in the rate, so a stray one does no harm.
-        let errors: f64 = line
-            .split([' ', ','])
-            .filter_map(|word| word.parse::<f64>().ok())
-            .sum();
+        let errors: f64 = line.split([' ', ',']).filter_map(|word| word.parse::<f64>().ok()).sum();
         ensure!(errors <= requests / 100.0, "wrk: {}", line.trim());
     }
     let rate = number_after(output, "Requests/sec:").context("wrk reported no rate")?;
-    Ok(Reading {
-        value: rate / 1e3,
-        work: requests,
-    })
+    Ok(Reading { value: rate / 1e3, work: requests })
 }
 
 #[cfg(test)]
@@ -95,13 +77,7 @@ mod tests {
 
     #[test]
     fn iperf3_counts_what_was_received() {
-        assert_eq!(
-            iperf3(&iperf3_report([5, 5, 0, 5])).unwrap(),
-            Some(Reading {
-                value: 4.0,
-                work: 1.0
-            })
-        );
+        assert_eq!(iperf3(&iperf3_report([5, 5, 0, 5])).unwrap(), Some(Reading { value: 4.0, work: 1.0 }));
     }
 
     #[test]
@@ -117,40 +93,16 @@ mod tests {
             sockperf: [Valid Duration] RunTime=0.550 sec; SentMessages=500; ReceivedMessages=500\n\
             sockperf: ---> percentile 75.000 =   70.125\n\
             sockperf: ---> percentile 50.000 =   66.500\n";
-        assert_eq!(
-            sockperf(output).unwrap(),
-            Reading {
-                value: 66.5,
-                work: 900.0
-            }
-        );
+        assert_eq!(sockperf(output).unwrap(), Reading { value: 66.5, work: 900.0 });
         assert!(sockperf("sockperf: No messages were received from the server.").is_err());
     }
 
     #[test]
     fn wrk_rates_count_only_if_requests_succeeded() {
-        let output = |extra| {
-            format!("  4000 requests in 2.00s, 5MB read\n{extra}\nRequests/sec:   2000.00\n")
-        };
-        assert_eq!(
-            wrk(&output("")).unwrap(),
-            Reading {
-                value: 2.0,
-                work: 4000.0
-            }
-        );
-        assert!(
-            wrk(&output(
-                "  Socket errors: connect 0, read 1, write 0, timeout 0"
-            ))
-            .is_ok()
-        );
-        assert!(
-            wrk(&output(
-                "  Socket errors: connect 0, read 900, write 0, timeout 0"
-            ))
-            .is_err()
-        );
+        let output = |extra| format!("  4000 requests in 2.00s, 5MB read\n{extra}\nRequests/sec:   2000.00\n");
+        assert_eq!(wrk(&output("")).unwrap(), Reading { value: 2.0, work: 4000.0 });
+        assert!(wrk(&output("  Socket errors: connect 0, read 1, write 0, timeout 0")).is_ok());
+        assert!(wrk(&output("  Socket errors: connect 0, read 900, write 0, timeout 0")).is_err());
         assert!(wrk(&output("  Non-2xx or 3xx responses: 4000")).is_err());
     }
 }

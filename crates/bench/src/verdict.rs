@@ -68,18 +68,8 @@ mod tests {
     use super::*;
 
     fn judge(speed: f64, cpu: f64) -> Verdict {
-        let measured = Comparison {
-            speed: Summary::of([speed]).unwrap(),
-            cpu: Some(cpu),
-        };
-        Verdict::of_ratio(
-            measured,
-            1.1,
-            Noise {
-                speed: 0.05,
-                cpu: 0.05,
-            },
-        )
+        let measured = Comparison { speed: Summary::of([speed]).unwrap(), cpu: Some(cpu) };
+        Verdict::of_ratio(measured, 1.1, Noise { speed: 0.05, cpu: 0.05 })
     }
 
     #[test]

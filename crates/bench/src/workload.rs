@@ -66,9 +66,7 @@ impl Workload {
 
     /// The title without its unit.
     pub fn name(self) -> &'static str {
-        self.title()
-            .rsplit_once(", ")
-            .map_or(self.title(), |(name, _)| name)
+        self.title().rsplit_once(", ").map_or(self.title(), |(name, _)| name)
     }
 
     pub fn cpu_title(self) -> &'static str {
@@ -113,13 +111,9 @@ impl Workload {
             Self::Start => starts(testbed, contender, seconds).map(Some),
         };
         match spent {
-            Ok(Some(Spent {
-                reading,
-                cpu_seconds,
-            })) => Outcome::Finished(Sample {
-                value: reading.value,
-                cpu: cpu_seconds * self.cpu_scale() / reading.work,
-            }),
+            Ok(Some(Spent { reading, cpu_seconds })) => {
+                Outcome::Finished(Sample { value: reading.value, cpu: cpu_seconds * self.cpu_scale() / reading.work })
+            }
             Ok(None) => Outcome::Stalled,
             Err(error) => Outcome::Failed(format!("{error:#}")),
         }
@@ -168,31 +162,15 @@ impl Tool {
     }
 
     /// Nothing if it stalled.
-    fn run(
-        self,
-        flags: &[&str],
-        testbed: &mut Testbed,
-        contender: &Contender,
-        seconds: u32,
-    ) -> Result<Option<Spent>> {
+    fn run(self, flags: &[&str], testbed: &mut Testbed, contender: &Contender, seconds: u32) -> Result<Option<Spent>> {
         let command = self.command(testbed.serve(self.service())?, seconds);
-        let argv = command
-            .split(' ')
-            .chain(flags.iter().copied())
-            .map(String::from)
-            .collect();
+        let argv = command.split(' ').chain(flags.iter().copied()).map(String::from).collect();
         let mut guest = testbed.guest(contender)?;
         let before = machine::busy_seconds()?;
-        let output: Option<String> = guest.ask(Request::Run {
-            argv,
-            limit: f64::from(seconds) + GRACE,
-        })?;
+        let output: Option<String> = guest.ask(Request::Run { argv, limit: f64::from(seconds) + GRACE })?;
         let cpu_seconds = machine::busy_seconds()? - before;
         let reading = output.map_or(Ok(None), |output| self.parse(&output))?;
-        Ok(reading.map(|reading| Spent {
-            reading,
-            cpu_seconds,
-        }))
+        Ok(reading.map(|reading| Spent { reading, cpu_seconds }))
     }
 }
 
@@ -204,20 +182,10 @@ fn trickle(testbed: &mut Testbed, contender: &Contender, seconds: u32) -> Result
     let count = TRICKLE_PER_SECOND * seconds;
     clock::sleep(SETTLE);
     let (before, start) = (testbed.processes()?, clock::now());
-    guest.tell(Request::Trickle {
-        server,
-        per_second: TRICKLE_PER_SECOND,
-        count,
-    })?;
+    guest.tell(Request::Trickle { server, per_second: TRICKLE_PER_SECOND, count })?;
     let elapsed = clock::now() - start;
     let cpu_seconds = cpu_between(&before, &testbed.processes()?);
-    Ok(Spent {
-        reading: Reading {
-            value: 100.0 * cpu_seconds / elapsed,
-            work: count.into(),
-        },
-        cpu_seconds,
-    })
+    Ok(Spent { reading: Reading { value: 100.0 * cpu_seconds / elapsed, work: count.into() }, cpu_seconds })
 }
 
 /// Timed from inside the lab, so that entering it is not in the figure.
@@ -225,17 +193,10 @@ fn starts(testbed: &mut Testbed, contender: &Contender, seconds: u32) -> Result<
     let mut user = testbed.guest(&Contender::native())?;
     let (argv, env) = (contender.wrap(&["true"]), contender.env.clone());
     let before = machine::busy_seconds()?;
-    let times: Vec<f64> = user.ask(Request::TimeStarts {
-        argv,
-        env,
-        seconds: f64::from(seconds) / 2.0,
-    })?;
+    let times: Vec<f64> = user.ask(Request::TimeStarts { argv, env, seconds: f64::from(seconds) / 2.0 })?;
     clock::sleep(SETTLE);
     let cpu_seconds = machine::busy_seconds()? - before;
     let work = times.len() as f64;
     let value = Summary::of(times).context("nothing was started")?.median * 1e3;
-    Ok(Spent {
-        reading: Reading { value, work },
-        cpu_seconds,
-    })
+    Ok(Spent { reading: Reading { value, work }, cpu_seconds })
 }

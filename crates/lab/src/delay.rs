@@ -60,20 +60,13 @@ fn open_sides(lab: &Lab) -> io::Result<[OwnedFd; 2]> {
 
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
-    net::recvmsg(
-        &ours,
-        &mut [IoSliceMut::new(&mut [0])],
-        &mut control,
-        RecvFlags::CMSG_CLOEXEC,
-    )?;
+    net::recvmsg(&ours, &mut [IoSliceMut::new(&mut [0])], &mut control, RecvFlags::CMSG_CLOEXEC)?;
     helper.wait()?;
     let sides = match control.drain().next() {
         Some(RecvAncillaryMessage::ScmRights(sides)) => sides.collect(),
         _ => Vec::new(),
     };
-    sides
-        .try_into()
-        .map_err(|_| io::Error::other("cannot delay the link: it needs python3 and packet sockets"))
+    sides.try_into().map_err(|_| io::Error::other("cannot delay the link: it needs python3 and packet sockets"))
 }
 
 fn carry(from: &OwnedFd, to: &OwnedFd, delay: Duration, stop: &AtomicBool) {
@@ -94,9 +87,7 @@ fn carry(from: &OwnedFd, to: &OwnedFd, delay: Duration, stop: &AtomicBool) {
             }
             continue;
         }
-        let wait = in_flight.front().map_or(IDLE_WAIT, |(due, _)| {
-            due.saturating_duration_since(Instant::now())
-        });
+        let wait = in_flight.front().map_or(IDLE_WAIT, |(due, _)| due.saturating_duration_since(Instant::now()));
         let wait = Timespec::try_from(wait).ok();
         let _ = poll(&mut [PollFd::new(from, PollFlags::IN)], wait.as_ref());
     }

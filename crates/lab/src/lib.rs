@@ -78,11 +78,7 @@ impl Lab {
         let mut said = String::new();
         while let Ok(line) = init.read_line(PATIENCE) {
             if line == "ready" {
-                return Ok(Self {
-                    init,
-                    real_root,
-                    delay: None,
-                });
+                return Ok(Self { init, real_root, delay: None });
             }
             said += &line;
             said.push('\n');

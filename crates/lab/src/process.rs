@@ -52,12 +52,8 @@ impl Process {
     /// Starts `command`.
     pub fn spawn(command: &mut Command) -> io::Result<Self> {
         let description = describe(command);
-        let mut child = command
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .stderr(Stdio::piped())
-            .spawn()
-            .map_err(|error| {
+        let mut child =
+            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().map_err(|error| {
                 let program = command.get_program().display();
                 io::Error::new(error.kind(), format!("cannot start {program}: {error}"))
             })?;
@@ -83,13 +79,7 @@ impl Process {
             }
         });
 
-        Ok(Self {
-            child,
-            description,
-            lines,
-            stderr,
-            stderr_reader,
-        })
+        Ok(Self { child, description, lines, stderr, stderr_reader })
     }
 
     /// Runs `command` to its end with empty input, within [`PATIENCE`].
@@ -106,9 +96,7 @@ impl Process {
     pub fn read_line(&mut self, limit: Duration) -> io::Result<String> {
         match self.lines.recv_timeout(limit) {
             Ok(line) => Ok(line.trim_end_matches('\n').to_owned()),
-            Err(RecvTimeoutError::Timeout) => {
-                Err(self.error(io::ErrorKind::TimedOut, "printed no line in time"))
-            }
+            Err(RecvTimeoutError::Timeout) => Err(self.error(io::ErrorKind::TimedOut, "printed no line in time")),
             Err(RecvTimeoutError::Disconnected) => {
                 // Its last words are the likely explanation.
                 self.wait_until(Instant::now() + Duration::from_secs(1))?;
@@ -145,12 +133,9 @@ impl Process {
             }
         };
         match self.wait_until(deadline)? {
-            Some(status) if closed => Ok(Finished {
-                command: self.description.clone(),
-                status,
-                stdout,
-                stderr: self.stderr(),
-            }),
+            Some(status) if closed => {
+                Ok(Finished { command: self.description.clone(), status, stdout, stderr: self.stderr() })
+            }
             _ => Err(self.error(
                 io::ErrorKind::TimedOut,
                 &format!("did not end and close its output within {limit:?}\nstdout: {stdout}"),
@@ -179,10 +164,8 @@ impl Process {
 
 /// The command line, without the words that only enter a lab.
 fn describe(command: &Command) -> String {
-    let mut words: Vec<_> = std::iter::once(command.get_program())
-        .chain(command.get_args())
-        .map(|word| word.to_string_lossy())
-        .collect();
+    let mut words: Vec<_> =
+        std::iter::once(command.get_program()).chain(command.get_args()).map(|word| word.to_string_lossy()).collect();
     while ["nsenter", "setpriv", "unshare"].contains(&&*words[0]) {
         match words.iter().position(|word| word == "--") {
             Some(end) if end + 1 < words.len() => drop(words.drain(..=end)),

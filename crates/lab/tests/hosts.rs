@@ -26,10 +26,7 @@ fn the_hosts_reach_each_other() -> io::Result<()> {
 fn the_user_has_no_privilege() -> io::Result<()> {
     let lab = Lab::new()?;
     let script = "id -un; touch file; pwd; grep CapEff /proc/self/status";
-    assert_eq!(
-        output(lab.host("sh").args(["-ec", script]))?,
-        "user\n/tmp/home\nCapEff:\t0000000000000000\n"
-    );
+    assert_eq!(output(lab.host("sh").args(["-ec", script]))?, "user\n/tmp/home\nCapEff:\t0000000000000000\n");
     assert!(lab.path("file").exists());
     let link_down = ["link", "set", "eth0", "down"];
     assert!(output(lab.host("ip").args(link_down)).is_err());

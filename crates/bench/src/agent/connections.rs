@@ -22,8 +22,7 @@ const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
 
 /// A non-blocking listener with room for a burst.
 pub fn listener(address: SocketAddr) -> Result<TcpListener> {
-    let listener =
-        TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
+    let listener = TcpListener::bind(address).with_context(|| format!("cannot listen on {address}"))?;
     rustix::net::listen(&listener, 4096)?;
     listener.set_nonblocking(true)?;
     Ok(listener)
@@ -52,10 +51,7 @@ impl Connections {
         };
         let results: Vec<_> = std::thread::scope(|scope| {
             let threads = [(); CONNECTORS].map(|()| scope.spawn(connector));
-            threads
-                .into_iter()
-                .flat_map(|thread| thread.join().expect("connectors do not panic"))
-                .collect()
+            threads.into_iter().flat_map(|thread| thread.join().expect("connectors do not panic")).collect()
         });
         let mut failure = ErrorKind::TimedOut.into();
         for result in results {
@@ -64,10 +60,7 @@ impl Connections {
                 Err(error) => failure = error,
             }
         }
-        ensure!(
-            !self.streams.is_empty(),
-            "cannot connect to {server}: {failure}"
-        );
+        ensure!(!self.streams.is_empty(), "cannot connect to {server}: {failure}");
         Ok(self.streams.len())
     }
 
@@ -79,11 +72,7 @@ impl Connections {
     pub fn accept(&mut self, count: usize, until: f64) -> Result<()> {
         let listener = self.listener.take().context("not listening")?;
         while self.streams.len() < count {
-            ensure!(
-                clock::now() < until,
-                "only {} of {count} connections arrived",
-                self.streams.len()
-            );
+            ensure!(clock::now() < until, "only {} of {count} connections arrived", self.streams.len());
             match unless_blocked(listener.accept())? {
                 Some((stream, _)) => self.keep(stream)?,
                 None => clock::sleep(0.005),
@@ -100,38 +89,26 @@ impl Connections {
 
     pub fn send(&self, until: f64) -> Result<()> {
         let chunk = vec![0; CHUNK];
-        when_ready(
-            &self.streams,
-            &poller(&self.streams, EventFlags::OUT)?,
-            until,
-            |mut stream| {
-                unless_blocked(stream.write(&chunk))?;
-                Ok(ControlFlow::Continue(()))
-            },
-        )
+        when_ready(&self.streams, &poller(&self.streams, EventFlags::OUT)?, until, |mut stream| {
+            unless_blocked(stream.write(&chunk))?;
+            Ok(ControlFlow::Continue(()))
+        })
     }
 
     pub fn receive(&self, until: f64) -> Result<Timeline> {
         let mut buffer = vec![0; CHUNK];
         let mut timeline = Timeline::default();
-        when_ready(
-            &self.streams,
-            &poller(&self.streams, EventFlags::IN)?,
-            until,
-            |stream| {
-                let length = read(stream, &mut buffer)?;
-                timeline.record(clock::now(), length as f64);
-                Ok(ControlFlow::Continue(()))
-            },
-        )?;
+        when_ready(&self.streams, &poller(&self.streams, EventFlags::IN)?, until, |stream| {
+            let length = read(stream, &mut buffer)?;
+            timeline.record(clock::now(), length as f64);
+            Ok(ControlFlow::Continue(()))
+        })?;
         Ok(timeline)
     }
 
     /// A few at a time, so that no queue on the way overflows.
     pub fn touch(&self, until: f64) -> Result<()> {
-        self.streams
-            .chunks(BATCH)
-            .try_for_each(|group| echo(group, &poller(group, EventFlags::IN)?, until))
+        self.streams.chunks(BATCH).try_for_each(|group| echo(group, &poller(group, EventFlags::IN)?, until))
     }
 
     /// The kill is sent from here so that no other process's latency is in the figure.
@@ -155,17 +132,9 @@ fn echo(streams: &[TcpStream], poller: &OwnedFd, until: f64) -> Result<()> {
     let mut waiting = streams.len();
     when_ready(streams, poller, until, |stream| {
         waiting -= read(stream, &mut [0])?;
-        Ok(if waiting == 0 {
-            ControlFlow::Break(())
-        } else {
-            ControlFlow::Continue(())
-        })
+        Ok(if waiting == 0 { ControlFlow::Break(()) } else { ControlFlow::Continue(()) })
     })?;
-    ensure!(
-        waiting == 0,
-        "{waiting} of {} connections did not answer in time",
-        streams.len()
-    );
+    ensure!(waiting == 0, "{waiting} of {} connections did not answer in time", streams.len());
     Ok(())
 }
 

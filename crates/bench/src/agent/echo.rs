@@ -13,12 +13,7 @@ const LISTENER: u64 = u64::MAX;
 pub fn serve(address: SocketAddr) -> Result<()> {
     let listener = listener(address)?;
     let poller = epoll::create(CreateFlags::CLOEXEC)?;
-    epoll::add(
-        &poller,
-        &listener,
-        EventData::new_u64(LISTENER),
-        EventFlags::IN,
-    )?;
+    epoll::add(&poller, &listener, EventData::new_u64(LISTENER), EventFlags::IN)?;
     let mut streams: Vec<Option<TcpStream>> = Vec::new();
     let mut events = Vec::with_capacity(BATCH);
     loop {
@@ -26,12 +21,7 @@ pub fn serve(address: SocketAddr) -> Result<()> {
         for event in events.drain(..) {
             if event.data.u64() == LISTENER {
                 while let Ok((stream, _)) = listener.accept() {
-                    epoll::add(
-                        &poller,
-                        &stream,
-                        EventData::new_u64(streams.len() as u64),
-                        EventFlags::IN,
-                    )?;
+                    epoll::add(&poller, &stream, EventData::new_u64(streams.len() as u64), EventFlags::IN)?;
                     streams.push(Some(stream));
                 }
             } else {

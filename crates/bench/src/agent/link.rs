@@ -37,25 +37,16 @@ struct Counters {
 
 pub fn watch(direction: Direction, transport: Transport, until: f64) -> Result<Timeline> {
     let routes = read_to_string("/proc/net/route")?;
-    let link = routes
-        .lines()
-        .nth(1)
-        .and_then(|route| route.split_whitespace().next());
+    let link = routes.lines().nth(1).and_then(|route| route.split_whitespace().next());
     let link = link.context("the host has no route")?;
-    let read = || {
-        counters(&read_to_string("/proc/net/dev")?, link, direction)
-            .context("cannot parse /proc/net/dev")
-    };
+    let read = || counters(&read_to_string("/proc/net/dev")?, link, direction).context("cannot parse /proc/net/dev");
     let mut timeline = Timeline::default();
     let mut last = read()?;
     while clock::now() < until {
         clock::sleep(PERIOD);
         let (before, counters, after) = (clock::now(), read()?, clock::now());
         if after - before < LONGEST_READING && counters.bytes - last.bytes >= LEAST_STEP_BYTES {
-            let step = Counters {
-                bytes: counters.bytes - last.bytes,
-                frames: counters.frames - last.frames,
-            };
+            let step = Counters { bytes: counters.bytes - last.bytes, frames: counters.frames - last.frames };
             timeline.record(after, ip_bytes(step, transport));
             last = counters;
         }
@@ -64,16 +55,9 @@ pub fn watch(direction: Direction, transport: Transport, until: f64) -> Result<T
 }
 
 fn counters(table: &str, link: &str, direction: Direction) -> Option<Counters> {
-    let row = table
-        .lines()
-        .find_map(|line| line.trim_start().strip_prefix(link)?.strip_prefix(':'))?;
-    let mut fields = row
-        .split_whitespace()
-        .skip(if direction == Direction::Up { 8 } else { 0 });
-    Some(Counters {
-        bytes: fields.next()?.parse().ok()?,
-        frames: fields.next()?.parse().ok()?,
-    })
+    let row = table.lines().find_map(|line| line.trim_start().strip_prefix(link)?.strip_prefix(':'))?;
+    let mut fields = row.split_whitespace().skip(if direction == Direction::Up { 8 } else { 0 });
+    Some(Counters { bytes: fields.next()?.parse().ok()?, frames: fields.next()?.parse().ok()? })
 }
 
 /// A veth counts an offloaded frame's headers once, where a wire would repeat them in each packet.
@@ -94,20 +78,8 @@ mod tests {
     #[test]
     fn up_is_what_the_host_transmits() {
         let table = "  eth01: 9 9 0 0 0 0 0 0 9 9\n   eth0: 100 2 0 0 0 0 0 0 3000 4 0 0\n";
-        assert_eq!(
-            counters(table, "eth0", Direction::Down),
-            Some(Counters {
-                bytes: 100.0,
-                frames: 2.0
-            })
-        );
-        assert_eq!(
-            counters(table, "eth0", Direction::Up),
-            Some(Counters {
-                bytes: 3000.0,
-                frames: 4.0
-            })
-        );
+        assert_eq!(counters(table, "eth0", Direction::Down), Some(Counters { bytes: 100.0, frames: 2.0 }));
+        assert_eq!(counters(table, "eth0", Direction::Up), Some(Counters { bytes: 3000.0, frames: 4.0 }));
     }
 
     #[test]
@@ -116,15 +88,6 @@ mod tests {
         assert_eq!(tcp(66.0 + 10.0 * 1448.0, 1.0), 15_000.0);
         assert_eq!(tcp(10.0 * 1514.0, 10.0), 15_000.0);
         assert_eq!(tcp(3.0 * 66.0, 3.0), 3.0 * 52.0);
-        assert_eq!(
-            ip_bytes(
-                Counters {
-                    bytes: 42.0 + 2800.0,
-                    frames: 1.0
-                },
-                Transport::Udp
-            ),
-            2.0 * 1428.0
-        );
+        assert_eq!(ip_bytes(Counters { bytes: 42.0 + 2800.0, frames: 1.0 }, Transport::Udp), 2.0 * 1428.0);
     }
 }

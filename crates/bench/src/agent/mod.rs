@@ -132,31 +132,17 @@ fn reply(answer: Result<Value>) -> Result<()> {
 
 impl Agent {
     fn answer(&mut self, request: Request) -> Result<Value> {
-        let Self {
-            server,
-            connections,
-            datagrams,
-        } = self;
+        let Self { server, connections, datagrams } = self;
         Ok(match request {
             Request::Run { argv, limit } => to_value(programs::output(&argv, limit)?),
-            Request::TimeStarts { argv, env, seconds } => {
-                to_value(programs::time_starts(&argv, &env, seconds)?)
-            }
+            Request::TimeStarts { argv, env, seconds } => to_value(programs::time_starts(&argv, &env, seconds)?),
             Request::Serve { service, address } => {
                 *server = None;
                 *server = Some(Server::start(service, address)?);
                 Ok(Value::Null)
             }
-            Request::Trickle {
-                server,
-                per_second,
-                count,
-            } => to_value(trickle::run(server, per_second, count)?),
-            Request::Connect {
-                server,
-                count,
-                until,
-            } => to_value(connections.connect(server, count, until)?),
+            Request::Trickle { server, per_second, count } => to_value(trickle::run(server, per_second, count)?),
+            Request::Connect { server, count, until } => to_value(connections.connect(server, count, until)?),
             Request::Listen { address } => to_value(connections.listen(address)?),
             Request::Accept { count, until } => to_value(connections.accept(count, until)?),
             Request::Send { until } => to_value(connections.send(until)?),
@@ -166,16 +152,9 @@ impl Agent {
             Request::Bind { address } => to_value(datagrams.bind(address)?),
             Request::Greet { server } => to_value(datagrams.greet(server)?),
             Request::AwaitGreeting { until } => to_value(datagrams.await_greeting(until)?),
-            Request::SendDatagrams {
-                bits_per_second,
-                until,
-            } => to_value(datagrams.send(bits_per_second, until)?),
+            Request::SendDatagrams { bits_per_second, until } => to_value(datagrams.send(bits_per_second, until)?),
             Request::ReceiveDatagrams { until } => to_value(datagrams.receive(until)?),
-            Request::WatchLink {
-                direction,
-                transport,
-                until,
-            } => to_value(link::watch(direction, transport, until)?),
+            Request::WatchLink { direction, transport, until } => to_value(link::watch(direction, transport, until)?),
             Request::Processes => to_value(processes::list()?),
         }?)
     }

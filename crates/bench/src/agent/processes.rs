@@ -22,12 +22,8 @@ pub struct Process {
 
 pub fn list() -> Result<Vec<Process>> {
     let ourselves = std::env::current_exe()?;
-    let pids =
-        read_dir("/proc")?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
-    Ok(pids
-        .filter(|pid| *pid != std::process::id())
-        .filter_map(|pid| inspect(pid, &ourselves))
-        .collect())
+    let pids = read_dir("/proc")?.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    Ok(pids.filter(|pid| *pid != std::process::id()).filter_map(|pid| inspect(pid, &ourselves)).collect())
 }
 
 /// Nothing if the process has ended.
@@ -35,31 +31,15 @@ fn inspect(pid: u32, ourselves: &Path) -> Option<Process> {
     let directory = Path::new("/proc").join(pid.to_string());
     // A zombie has no memory to report.
     number_after(&read_to_string(directory.join("status")).ok()?, "VmRSS:")?;
-    let entries = |name| {
-        read_dir(directory.join(name))
-            .into_iter()
-            .flatten()
-            .flatten()
-            .map(|entry| entry.path())
-    };
+    let entries = |name| read_dir(directory.join(name)).into_iter().flatten().flatten().map(|entry| entry.path());
     let rollup = read_to_string(directory.join("smaps_rollup")).unwrap_or_default();
     Some(Process {
         pid,
         is_load: read_link(directory.join("exe")).is_ok_and(|exe| exe == ourselves),
         pss_bytes: number_after(&rollup, "Pss:").map(|kibibytes| kibibytes * 1024.0),
-        cpu_seconds: entries("task")
-            .filter_map(|task| run_time(&read_to_string(task.join("schedstat")).ok()?))
-            .sum(),
+        cpu_seconds: entries("task").filter_map(|task| run_time(&read_to_string(task.join("schedstat")).ok()?)).sum(),
         pipes: entries("fd")
-            .filter_map(|fd| {
-                Some(
-                    read_link(fd)
-                        .ok()?
-                        .to_str()?
-                        .strip_prefix("pipe:")?
-                        .to_owned(),
-                )
-            })
+            .filter_map(|fd| Some(read_link(fd).ok()?.to_str()?.strip_prefix("pipe:")?.to_owned()))
             .collect(),
     })
 }
@@ -70,17 +50,9 @@ fn run_time(schedstat: &str) -> Option<f64> {
 
 /// The CPU seconds that the processes in `after` used since `before`.
 pub fn cpu_between(before: &[Process], after: &[Process]) -> f64 {
-    let earlier = |pid| {
-        before
-            .iter()
-            .find(|process| process.pid == pid)
-            .map_or(0.0, |process| process.cpu_seconds)
-    };
+    let earlier = |pid| before.iter().find(|process| process.pid == pid).map_or(0.0, |process| process.cpu_seconds);
     // A thread that ends takes its time with it.
-    after
-        .iter()
-        .map(|process| (process.cpu_seconds - earlier(process.pid)).max(0.0))
-        .fold(0.0, |sum, used| sum + used)
+    after.iter().map(|process| (process.cpu_seconds - earlier(process.pid)).max(0.0)).fold(0.0, |sum, used| sum + used)
 }
 
 #[cfg(test)]
@@ -94,19 +66,8 @@ mod tests {
 
     #[test]
     fn new_processes_count_whole_and_ended_ones_not_at_all() {
-        let process = |pid, cpu_seconds| Process {
-            pid,
-            is_load: false,
-            pss_bytes: None,
-            cpu_seconds,
-            pipes: [].into(),
-        };
-        assert_eq!(
-            cpu_between(
-                &[process(1, 2.0), process(2, 9.0)],
-                &[process(1, 2.5), process(3, 1.0)]
-            ),
-            1.5
-        );
+        let process =
+            |pid, cpu_seconds| Process { pid, is_load: false, pss_bytes: None, cpu_seconds, pipes: [].into() };
+        assert_eq!(cpu_between(&[process(1, 2.0), process(2, 9.0)], &[process(1, 2.5), process(3, 1.0)]), 1.5);
     }
 }

@@ -17,9 +17,7 @@ const START_LIMIT: f64 = 5.0;
 pub fn finish(child: &mut Child, deadline: f64) -> Result<Option<ExitStatus>> {
     let pidfd = pidfd_open(Pid::from_child(child), PidfdFlags::empty())?;
     while let Some(timeout) = clock::timeout(deadline) {
-        if poll(&mut [PollFd::new(&pidfd, PollFlags::IN)], Some(&timeout))
-            .is_ok_and(|ready| ready > 0)
-        {
+        if poll(&mut [PollFd::new(&pidfd, PollFlags::IN)], Some(&timeout)).is_ok_and(|ready| ready > 0) {
             return Ok(Some(child.wait()?));
         }
     }
@@ -63,18 +61,11 @@ fn run(argv: &[String], env: &[(String, String)], limit: f64) -> Result<Option<S
     };
     let text = |mut file: File| file.rewind().and_then(|()| read_to_string(file));
     let stdout = text(stdout)?;
-    ensure!(
-        status.success(),
-        "{program} ended with {status}: {}",
-        last_line(&(stdout + &text(stderr)?))
-    );
+    ensure!(status.success(), "{program} ended with {status}: {}", last_line(&(stdout + &text(stderr)?)));
     Ok(Some(stdout))
 }
 
 /// Where programs say what went wrong.
 pub fn last_line(text: &str) -> &str {
-    text.lines()
-        .map(str::trim)
-        .rfind(|line| !line.is_empty())
-        .unwrap_or("no message")
+    text.lines().map(str::trim).rfind(|line| !line.is_empty()).unwrap_or("no message")
 }

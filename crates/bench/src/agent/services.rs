@@ -29,18 +29,14 @@ impl Server {
     pub fn start(service: Service, address: SocketAddr) -> Result<Self> {
         let mut command = command(service, address)?;
         let child = command.stdin(Stdio::null()).stdout(Stdio::null()).spawn();
-        let mut server =
-            Self(child.with_context(|| format!("cannot start the {service:?} server"))?);
+        let mut server = Self(child.with_context(|| format!("cannot start the {service:?} server"))?);
         let deadline = clock::now() + START_LIMIT;
         // A trial connection would count as iperf3's one client.
         while !listens(&fs::read_to_string("/proc/net/tcp")?, address.port()) {
             if let Some(status) = server.0.try_wait()? {
                 bail!("the {service:?} server ended with {status}");
             }
-            ensure!(
-                clock::now() < deadline,
-                "the {service:?} server does not listen"
-            );
+            ensure!(clock::now() < deadline, "the {service:?} server does not listen");
             clock::sleep(0.01);
         }
         Ok(server)
@@ -63,24 +59,11 @@ fn command(service: Service, address: SocketAddr) -> Result<Command> {
     };
     Ok(match service {
         Service::Iperf3 => with("iperf3".as_ref(), &["-s", "-1", "-B", &ip, "-p", &port]),
-        Service::Sockperf => with(
-            "sockperf".as_ref(),
-            &["server", "--tcp", "-i", &ip, "-p", &port],
-        ),
+        Service::Sockperf => with("sockperf".as_ref(), &["server", "--tcp", "-i", &ip, "-p", &port]),
         Service::Echo => with(&std::env::current_exe()?, &["echo", &address.to_string()]),
         Service::Nginx => {
             let site = write_site(address)?;
-            with(
-                "nginx".as_ref(),
-                &[
-                    "-e",
-                    "stderr",
-                    "-c",
-                    "nginx.conf",
-                    "-p",
-                    &site.to_string_lossy(),
-                ],
-            )
+            with("nginx".as_ref(), &["-e", "stderr", "-c", "nginx.conf", "-p", &site.to_string_lossy()])
         }
     })
 }
@@ -90,12 +73,8 @@ fn write_site(address: SocketAddr) -> Result<PathBuf> {
     let runtime = std::env::var_os("XDG_RUNTIME_DIR").context("the lab set no XDG_RUNTIME_DIR")?;
     let site = Path::new(&runtime).join("bench-site");
     fs::create_dir_all(&site)?;
-    fs::write(
-        site.join(PAGE_PATH.trim_start_matches('/')),
-        [b'x'; PAGE_BYTES],
-    )?;
-    let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"]
-        .map(|kind| format!("{kind}_temp_path temp;"));
+    fs::write(site.join(PAGE_PATH.trim_start_matches('/')), [b'x'; PAGE_BYTES])?;
+    let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|kind| format!("{kind}_temp_path temp;"));
     let configuration = format!(
         "user root; daemon off; master_process off; pid nginx.pid; error_log stderr crit;
          events {{ worker_connections 4096; }}

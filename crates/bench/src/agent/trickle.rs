@@ -19,15 +19,9 @@ pub fn run(server: SocketAddr, per_second: u32, count: u32) -> Result<()> {
         (&stream).write_all(request.as_bytes())?;
         let mut head = String::new();
         while !head.ends_with("\r\n\r\n") {
-            ensure!(
-                reader.read_line(&mut head)? > 0,
-                "the server closed the connection"
-            );
+            ensure!(reader.read_line(&mut head)? > 0, "the server closed the connection");
         }
-        ensure!(
-            head.starts_with("HTTP/1.1 200"),
-            "the server answered {head:?}"
-        );
+        ensure!(head.starts_with("HTTP/1.1 200"), "the server answered {head:?}");
         reader.read_exact(&mut [0; PAGE_BYTES])?;
         clock::sleep_until(start + f64::from(index) / f64::from(per_second));
     }

@@ -55,17 +55,10 @@ pub fn run(field: &Field, options: &Options) -> Result<Report> {
     let native = Contender::native();
     let mut rows = Vec::new();
     // The peers go last: one that stalls leaves sockets that the kernel frees only much later.
-    for contender in [&native]
-        .into_iter()
-        .chain(&field.weirs)
-        .chain(&field.peers)
-    {
+    for contender in [&native].into_iter().chain(&field.weirs).chain(&field.peers) {
         eprintln!("memory: {}", contender.label);
         let text = |error| format!("{error:#}");
-        let (idle, growth) = (
-            idle(field, contender).map_err(text),
-            growth(field, contender, count).map_err(text),
-        );
+        let (idle, growth) = (idle(field, contender).map_err(text), growth(field, contender, count).map_err(text));
         let verdict = contender.weir_program().map(|_| match (&idle, &growth) {
             (Ok(idle), Ok(growth)) if growth.connections == count => Verdict::of_bound(
                 idle.pss_bytes <= MOST_IDLE_BYTES
@@ -74,12 +67,7 @@ pub fn run(field: &Field, options: &Options) -> Result<Report> {
             ),
             _ => Verdict::Unfinished,
         });
-        rows.push(Row {
-            contender: &contender.label,
-            idle,
-            growth,
-            verdict,
-        });
+        rows.push(Row { contender: &contender.label, idle, growth, verdict });
     }
 
     let mut table = Table::new([
@@ -103,10 +91,7 @@ pub fn run(field: &Field, options: &Options) -> Result<Report> {
         MOST_IDLE_CPU_SECONDS * 1e3,
         MOST_BYTES_PER_CONNECTION / 1e3,
     );
-    Ok(Report {
-        markdown,
-        json: json!(rows),
-    })
+    Ok(Report { markdown, json: json!(rows) })
 }
 
 fn idle(field: &Field, contender: &Contender) -> Result<Idle> {
@@ -119,11 +104,7 @@ fn idle(field: &Field, contender: &Contender) -> Result<Idle> {
         clock::sleep(IDLE_SECONDS);
     }
     let after = contenders_processes(&mut testbed, &fixtures)?;
-    Ok(Idle {
-        processes: after.len(),
-        pss_bytes: pss(&after)?,
-        cpu_seconds: cpu_between(&before, &after),
-    })
+    Ok(Idle { processes: after.len(), pss_bytes: pss(&after)?, cpu_seconds: cpu_between(&before, &after) })
 }
 
 fn growth(field: &Field, contender: &Contender, count: usize) -> Result<Growth> {
@@ -134,31 +115,17 @@ fn growth(field: &Field, contender: &Contender, count: usize) -> Result<Growth> 
     let mut guest = testbed.guest(contender)?;
     let mut snapshot = || {
         clock::sleep(SETTLE);
-        anyhow::Ok((
-            KernelMemory::read()?,
-            contenders_processes(&mut testbed, &fixtures)?,
-        ))
+        anyhow::Ok((KernelMemory::read()?, contenders_processes(&mut testbed, &fixtures)?))
     };
     let (kernel_before, before) = snapshot()?;
-    let connections: usize = guest.ask(Request::Connect {
-        server,
-        count,
-        until: clock::now() + CONNECT_LIMIT,
-    })?;
+    let connections: usize = guest.ask(Request::Connect { server, count, until: clock::now() + CONNECT_LIMIT })?;
     // Proves that each reaches the server, and makes the contender allocate what it puts off.
-    guest.tell(Request::Touch {
-        until: clock::now() + TOUCH_LIMIT,
-    })?;
+    guest.tell(Request::Touch { until: clock::now() + TOUCH_LIMIT })?;
     let (kernel_after, after) = snapshot()?;
 
     let each = |bytes: f64| bytes / connections as f64;
-    let pipes = |processes: &[Process]| {
-        processes
-            .iter()
-            .flat_map(|process| &process.pipes)
-            .collect::<BTreeSet<_>>()
-            .len()
-    };
+    let pipes =
+        |processes: &[Process]| processes.iter().flat_map(|process| &process.pipes).collect::<BTreeSet<_>>().len();
     Ok(Growth {
         connections,
         pss_bytes_each: each(pss(&after)? - pss(&before)?),
@@ -185,34 +152,20 @@ fn await_steady_slab() -> Result<()> {
 /// All that have appeared beside the lab's `fixtures` and are not load, whatever they execute.
 fn contenders_processes(testbed: &mut Testbed, fixtures: &[Process]) -> Result<Vec<Process>> {
     let mut processes = testbed.processes()?;
-    processes.retain(|process| {
-        !process.is_load && fixtures.iter().all(|fixture| fixture.pid != process.pid)
-    });
+    processes.retain(|process| !process.is_load && fixtures.iter().all(|fixture| fixture.pid != process.pid));
     Ok(processes)
 }
 
 fn pss(processes: &[Process]) -> Result<f64> {
-    let sum = processes
-        .iter()
-        .try_fold(0.0, |sum, process| Some(sum + process.pss_bytes?));
+    let sum = processes.iter().try_fold(0.0, |sum, process| Some(sum + process.pss_bytes?));
     sum.context("cannot read a process's memory; run as root")
 }
 
 impl Row<'_> {
     fn cells(&self) -> Vec<String> {
-        let failed = |error, width: usize| {
-            [
-                vec![format!("fails: {error}")],
-                vec![NONE.into(); width - 1],
-            ]
-            .concat()
-        };
+        let failed = |error, width: usize| [vec![format!("fails: {error}")], vec![NONE.into(); width - 1]].concat();
         let idle = match &self.idle {
-            Ok(idle) => vec![
-                idle.processes.to_string(),
-                figure(idle.pss_bytes / 1e6),
-                figure(idle.cpu_seconds * 1e3),
-            ],
+            Ok(idle) => vec![idle.processes.to_string(), figure(idle.pss_bytes / 1e6), figure(idle.cpu_seconds * 1e3)],
             Err(error) => failed(error, 3),
         };
         let growth = match &self.growth {
@@ -225,12 +178,6 @@ impl Row<'_> {
             ],
             Err(error) => failed(error, 5),
         };
-        [
-            vec![self.contender.into()],
-            idle,
-            growth,
-            vec![self.verdict.map_or(NONE, Verdict::text).into()],
-        ]
-        .concat()
+        [vec![self.contender.into()], idle, growth, vec![self.verdict.map_or(NONE, Verdict::text).into()]].concat()
     }
 }

@@ -36,36 +36,11 @@ struct Rate {
 }
 
 const RATES: [Rate; 5] = [
-    Rate {
-        name: "256kbit",
-        bits: 256e3,
-        seconds: 21.0,
-        with_udp: false,
-    },
-    Rate {
-        name: "1mbit",
-        bits: 1e6,
-        seconds: 11.0,
-        with_udp: false,
-    },
-    Rate {
-        name: "8mbit",
-        bits: 8e6,
-        seconds: 7.0,
-        with_udp: true,
-    },
-    Rate {
-        name: "100mbit",
-        bits: 100e6,
-        seconds: 5.0,
-        with_udp: true,
-    },
-    Rate {
-        name: "1gbit",
-        bits: 1e9,
-        seconds: 5.0,
-        with_udp: false,
-    },
+    Rate { name: "256kbit", bits: 256e3, seconds: 21.0, with_udp: false },
+    Rate { name: "1mbit", bits: 1e6, seconds: 11.0, with_udp: false },
+    Rate { name: "8mbit", bits: 8e6, seconds: 7.0, with_udp: true },
+    Rate { name: "100mbit", bits: 100e6, seconds: 5.0, with_udp: true },
+    Rate { name: "1gbit", bits: 1e9, seconds: 5.0, with_udp: false },
 ];
 
 pub fn names() -> [&'static str; RATES.len()] {
@@ -83,14 +58,8 @@ enum Load {
     Udp,
 }
 
-const ONE: Load = Load::Tcp {
-    connections: 1,
-    round_trip_ms: 0,
-};
-const MANY: Load = Load::Tcp {
-    connections: 50,
-    round_trip_ms: 50,
-};
+const ONE: Load = Load::Tcp { connections: 1, round_trip_ms: 0 };
+const MANY: Load = Load::Tcp { connections: 50, round_trip_ms: 50 };
 
 #[derive(Clone, Copy, Serialize)]
 struct Case {
@@ -120,38 +89,19 @@ struct Row<'a> {
 
 pub fn run(field: &Field, options: &Options) -> Result<Report> {
     let mut rows = Vec::new();
-    for rate in RATES.into_iter().filter(|rate| {
-        options.rates.is_empty() || options.rates.iter().any(|name| name == rate.name)
-    }) {
-        let loads = [ONE, MANY]
-            .into_iter()
-            .chain(rate.with_udp.then_some(Load::Udp));
+    for rate in
+        RATES.into_iter().filter(|rate| options.rates.is_empty() || options.rates.iter().any(|name| name == rate.name))
+    {
+        let loads = [ONE, MANY].into_iter().chain(rate.with_udp.then_some(Load::Udp));
         let cases: Vec<_> = loads
-            .flat_map(|load| {
-                [Direction::Up, Direction::Down].map(|direction| Case {
-                    rate,
-                    load,
-                    direction,
-                })
-            })
+            .flat_map(|load| [Direction::Up, Direction::Down].map(|direction| Case { rate, load, direction }))
             .collect();
         for weir in &field.weirs {
             eprintln!("rate {}: {}", rate.name, weir.label);
-            for batch in cases.chunks(if rate.bits <= LIGHT_BITS {
-                cases.len()
-            } else {
-                1
-            }) {
+            for batch in cases.chunks(if rate.bits <= LIGHT_BITS { cases.len() } else { 1 }) {
                 std::thread::scope(|scope| {
-                    let threads: Vec<_> = batch
-                        .iter()
-                        .map(|case| scope.spawn(|| case.row(field, weir)))
-                        .collect();
-                    rows.extend(
-                        threads
-                            .into_iter()
-                            .map(|thread| thread.join().expect("cases do not panic")),
-                    );
+                    let threads: Vec<_> = batch.iter().map(|case| scope.spawn(|| case.row(field, weir))).collect();
+                    rows.extend(threads.into_iter().map(|thread| thread.join().expect("cases do not panic")));
                 });
             }
         }
@@ -174,62 +124,36 @@ pub fn run(field: &Field, options: &Options) -> Result<Report> {
         GOODPUT_PERCENT.start(),
         GOODPUT_PERCENT.end(),
     );
-    Ok(Report {
-        markdown,
-        json: json!(rows),
-    })
+    Ok(Report { markdown, json: json!(rows) })
 }
 
 impl Case {
     fn row<'a>(self, field: &Field, weir: &'a Contender) -> Row<'a> {
-        let percent = self
-            .measure(field, &weir.limited_to(self.rate.name))
-            .map_err(|error| format!("{error:#}"));
-        let short = percent
-            .as_ref()
-            .is_ok_and(|shares| shares.goodput < *GOODPUT_PERCENT.start());
-        let lab_in_doubt = short
-            && self.rate.bits > LIGHT_BITS
-            && matches!(
-                self.load,
-                Load::Tcp {
-                    round_trip_ms: 1..,
-                    ..
-                }
-            );
-        let native = lab_in_doubt
-            .then(|| self.measure(field, &Contender::native()).ok())
-            .flatten();
+        let percent = self.measure(field, &weir.limited_to(self.rate.name)).map_err(|error| format!("{error:#}"));
+        let short = percent.as_ref().is_ok_and(|shares| shares.goodput < *GOODPUT_PERCENT.start());
+        let lab_in_doubt =
+            short && self.rate.bits > LIGHT_BITS && matches!(self.load, Load::Tcp { round_trip_ms: 1.., .. });
+        let native = lab_in_doubt.then(|| self.measure(field, &Contender::native()).ok()).flatten();
         let native_goodput_percent = native.map(|shares| shares.goodput);
         let verdict = match &percent {
             Err(_) => Verdict::Unfinished,
-            Ok(_) if native_goodput_percent.is_some_and(|native| native < 100.0) => {
-                Verdict::Unresolved
-            }
+            Ok(_) if native_goodput_percent.is_some_and(|native| native < 100.0) => Verdict::Unresolved,
             Ok(shares) => Verdict::of_bound(self.holds(shares)),
         };
-        Row {
-            contender: &weir.label,
-            case: self,
-            percent,
-            native_goodput_percent,
-            verdict,
-        }
+        Row { contender: &weir.label, case: self, percent, native_goodput_percent, verdict }
     }
 
     fn holds(self, shares: &Shares) -> bool {
         let cannot_be_slowed = matches!((self.load, self.direction), (Load::Udp, Direction::Down));
         GOODPUT_PERCENT.contains(&shares.goodput)
-            && (cannot_be_slowed
-                || shares.link_mean.max(shares.link_worst_second) <= MOST_LINK_PERCENT)
+            && (cannot_be_slowed || shares.link_mean.max(shares.link_worst_second) <= MOST_LINK_PERCENT)
     }
 
     fn measure(self, field: &Field, contender: &Contender) -> Result<Shares> {
         let mut testbed = match self.load {
-            Load::Tcp {
-                round_trip_ms: delay @ 1..,
-                ..
-            } => Testbed::with_round_trip(field, Duration::from_millis(delay))?,
+            Load::Tcp { round_trip_ms: delay @ 1.., .. } => {
+                Testbed::with_round_trip(field, Duration::from_millis(delay))?
+            }
             _ => Testbed::new(field)?,
         };
         let mut guest = testbed.guest(contender)?;
@@ -238,37 +162,21 @@ impl Case {
         let start = clock::now();
         let (from, until) = (start + RAMP, start + self.rate.seconds);
         let (transport, send, receive) = match self.load {
-            Load::Tcp { .. } => (
-                Transport::Tcp,
-                Request::Send { until },
-                Request::Receive { until },
-            ),
+            Load::Tcp { .. } => (Transport::Tcp, Request::Send { until }, Request::Receive { until }),
             Load::Udp => {
                 let payload_share = DATAGRAM_PAYLOAD as f64 / (DATAGRAM_PAYLOAD + 28) as f64;
                 let bits_per_second = 2.0 * self.rate.bits * payload_share;
-                (
-                    Transport::Udp,
-                    Request::SendDatagrams {
-                        bits_per_second,
-                        until,
-                    },
-                    Request::ReceiveDatagrams { until },
-                )
+                (Transport::Udp, Request::SendDatagrams { bits_per_second, until }, Request::ReceiveDatagrams { until })
             }
         };
         let (sender, receiver) = match self.direction {
             Direction::Up => (&mut guest, &mut testbed.far),
             Direction::Down => (&mut testbed.far, &mut guest),
         };
-        testbed.observer.begin(Request::WatchLink {
-            direction: self.direction,
-            transport,
-            until,
-        })?;
+        testbed.observer.begin(Request::WatchLink { direction: self.direction, transport, until })?;
         receiver.begin(receive)?;
         sender.tell(send)?;
-        let (received, link): (Timeline, Timeline) =
-            (receiver.answer()?, testbed.observer.answer()?);
+        let (received, link): (Timeline, Timeline) = (receiver.answer()?, testbed.observer.answer()?);
 
         let percent = |bits: f64| 100.0 * bits / self.rate.bits;
         Ok(Shares {
@@ -281,19 +189,10 @@ impl Case {
     fn connect(self, guest: &mut Session, far: &mut Session) -> Result<()> {
         let (address, until) = (server_address(), clock::now() + SETUP_LIMIT);
         match self.load {
-            Load::Tcp {
-                connections: count, ..
-            } => {
+            Load::Tcp { connections: count, .. } => {
                 far.tell(Request::Listen { address })?;
-                let opened: usize = guest.ask(Request::Connect {
-                    server: address,
-                    count,
-                    until,
-                })?;
-                ensure!(
-                    opened == count,
-                    "only {opened} of {count} connections opened"
-                );
+                let opened: usize = guest.ask(Request::Connect { server: address, count, until })?;
+                ensure!(opened == count, "only {opened} of {count} connections opened");
                 far.tell(Request::Accept { count, until })
             }
             Load::Udp => {
@@ -308,21 +207,13 @@ impl Case {
 impl Row<'_> {
     fn cells(&self) -> [String; 8] {
         let share = |pick: fn(&Shares) -> f64| {
-            self.percent
-                .as_ref()
-                .map_or(NONE.into(), |shares| format!("{:.1}", pick(shares)))
+            self.percent.as_ref().map_or(NONE.into(), |shares| format!("{:.1}", pick(shares)))
         };
         [
             self.case.rate.name.into(),
             match self.case.load {
-                Load::Tcp {
-                    connections,
-                    round_trip_ms: 0,
-                } => format!("{connections} TCP"),
-                Load::Tcp {
-                    connections,
-                    round_trip_ms,
-                } => format!("{connections} TCP at {round_trip_ms} ms"),
+                Load::Tcp { connections, round_trip_ms: 0 } => format!("{connections} TCP"),
+                Load::Tcp { connections, round_trip_ms } => format!("{connections} TCP at {round_trip_ms} ms"),
                 Load::Udp => "UDP at twice the rate".into(),
             },
             format!("{:?}", self.case.direction).to_lowercase(),
@@ -332,11 +223,7 @@ impl Row<'_> {
             share(|shares| shares.link_worst_second),
             match (&self.percent, self.native_goodput_percent) {
                 (Err(error), _) => format!("fails: {error}"),
-                (_, Some(native)) => format!(
-                    "{}; native reaches {} %",
-                    self.verdict.text(),
-                    figure(native)
-                ),
+                (_, Some(native)) => format!("{}; native reaches {} %", self.verdict.text(), figure(native)),
                 _ => self.verdict.text().into(),
             },
         ]

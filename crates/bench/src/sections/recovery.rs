@@ -43,10 +43,7 @@ pub fn run(field: &Field, options: &Options) -> Result<Report> {
     let native = Contender::native();
     let contenders: Vec<_> = [&native].into_iter().chain(&field.weirs).collect();
     let mut rows = Vec::new();
-    for (connections, target_ms) in [
-        (FEW, MOST_MS_FOR_FEW),
-        (options.connections.into(), MOST_MS_FOR_MANY),
-    ] {
+    for (connections, target_ms) in [(FEW, MOST_MS_FOR_FEW), (options.connections.into(), MOST_MS_FOR_MANY)] {
         let first = rows.len();
         rows.extend(contenders.iter().map(|contender| Row {
             contender: &contender.label,
@@ -56,14 +53,9 @@ pub fn run(field: &Field, options: &Options) -> Result<Report> {
             verdict: None,
         }));
         for round in 1..=options.rounds {
-            eprintln!(
-                "[{round}/{}] recovery with {connections} connections",
-                options.rounds
-            );
+            eprintln!("[{round}/{}] recovery with {connections} connections", options.rounds);
             for (row, contender) in rows[first..].iter_mut().zip(&contenders) {
-                row.rounds.push(
-                    trial(field, contender, connections).map_err(|error| format!("{error:#}")),
-                );
+                row.rounds.push(trial(field, contender, connections).map_err(|error| format!("{error:#}")));
             }
         }
     }
@@ -85,10 +77,7 @@ pub fn run(field: &Field, options: &Options) -> Result<Report> {
          of {} rounds, with the lowest and highest in brackets.\n\n{table}",
         options.rounds,
     );
-    Ok(Report {
-        markdown,
-        json: json!(rows),
-    })
+    Ok(Report { markdown, json: json!(rows) })
 }
 
 /// Each kill meets a new server, since restarts back off.
@@ -96,59 +85,32 @@ fn trial(field: &Field, contender: &Contender, count: usize) -> Result<Trial> {
     let mut testbed = Testbed::new(field)?;
     let server = testbed.serve(Service::Echo)?;
     let mut guest = testbed.guest(contender)?;
-    let opened: usize = guest.ask(Request::Connect {
-        server,
-        count,
-        until: clock::now() + CONNECT_LIMIT,
-    })?;
-    ensure!(
-        opened == count,
-        "only {opened} of {count} connections opened"
-    );
+    let opened: usize = guest.ask(Request::Connect { server, count, until: clock::now() + CONNECT_LIMIT })?;
+    ensure!(opened == count, "only {opened} of {count} connections opened");
     let mut sweep = |kill| {
         clock::sleep(REST);
-        guest
-            .ask::<f64>(Request::Sweep {
-                kill,
-                until: clock::now() + SWEEP_LIMIT,
-            })
-            .map(|seconds| seconds * 1e3)
+        guest.ask::<f64>(Request::Sweep { kill, until: clock::now() + SWEEP_LIMIT }).map(|seconds| seconds * 1e3)
     };
     sweep(None).context("warming up")?;
     let undisturbed_ms = sweep(None)?;
     let Some(weir) = contender.weir_program() else {
-        return Ok(Trial {
-            undisturbed_ms,
-            after_kill_ms: None,
-        });
+        return Ok(Trial { undisturbed_ms, after_kill_ms: None });
     };
 
     let mut user = testbed.guest(&Contender::native())?;
     let worker = worker_pid(&mut user, weir)?;
     let after_kill_ms = Some(sweep(Some(worker)).context("after the kill")?);
     clock::sleep(REST);
-    ensure!(
-        worker_pid(&mut user, weir)? != worker,
-        "`weir ls` still shows the worker that was killed"
-    );
-    Ok(Trial {
-        undisturbed_ms,
-        after_kill_ms,
-    })
+    ensure!(worker_pid(&mut user, weir)? != worker, "`weir ls` still shows the worker that was killed");
+    Ok(Trial { undisturbed_ms, after_kill_ms })
 }
 
 fn worker_pid(user: &mut Session, weir: &str) -> Result<i32> {
     let argv = [weir, "ls", "--json"].map(String::from).into();
-    let listing: Option<String> = user.ask(Request::Run {
-        argv,
-        limit: SWEEP_LIMIT,
-    })?;
-    let listing: Value = serde_json::from_str(&listing.context("`weir ls` hangs")?)
-        .context("`weir ls` printed no JSON")?;
-    Ok(listing["servers"][0]["worker_pid"]
-        .as_i64()
-        .context("`weir ls` shows no worker")?
-        .try_into()?)
+    let listing: Option<String> = user.ask(Request::Run { argv, limit: SWEEP_LIMIT })?;
+    let listing: Value =
+        serde_json::from_str(&listing.context("`weir ls` hangs")?).context("`weir ls` printed no JSON")?;
+    Ok(listing["servers"][0]["worker_pid"].as_i64().context("`weir ls` shows no worker")?.try_into()?)
 }
 
 impl Trial {
@@ -174,25 +136,17 @@ impl Row<'_> {
         let within = |pick| Some(self.summary(pick)?.median <= target);
         // A sweep that is too slow even without a kill cannot show that the target is met.
         let too_coarse = !within(|trial| Some(trial.undisturbed_ms))? && within(Trial::added_ms)?;
-        Some(if too_coarse {
-            Verdict::Unresolved
-        } else {
-            Verdict::of_bound(within(|trial| trial.after_kill_ms)?)
-        })
+        Some(if too_coarse { Verdict::Unresolved } else { Verdict::of_bound(within(|trial| trial.after_kill_ms)?) })
     }
 
     fn cells(&self) -> [String; 7] {
         [
             self.connections.to_string(),
             self.contender.into(),
-            self.summary(|trial| Some(trial.undisturbed_ms))
-                .map_or(NONE.into(), spread),
-            self.summary(|trial| trial.after_kill_ms)
-                .map_or(NONE.into(), spread),
-            self.summary(Trial::added_ms)
-                .map_or(NONE.into(), |added| figure(added.median)),
-            self.target_ms
-                .map_or(NONE.into(), |target| target.to_string()),
+            self.summary(|trial| Some(trial.undisturbed_ms)).map_or(NONE.into(), spread),
+            self.summary(|trial| trial.after_kill_ms).map_or(NONE.into(), spread),
+            self.summary(Trial::added_ms).map_or(NONE.into(), |added| figure(added.median)),
+            self.target_ms.map_or(NONE.into(), |target| target.to_string()),
             match self.failure() {
                 Some(error) => format!("fails: {error}"),
                 None => self.verdict.map_or(NONE, Verdict::text).into(),

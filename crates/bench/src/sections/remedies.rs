@@ -22,36 +22,12 @@ struct Remedy {
 }
 
 const REMEDIES: &[Remedy] = &[
-    Remedy {
-        name: "quiet",
-        what: "no needless system calls",
-        workloads: &[HttpKept, RoundTrip],
-    },
-    Remedy {
-        name: "batch",
-        what: "offloads, GSO, GRO and `mmsg`",
-        workloads: &[TcpDown, Udp],
-    },
-    Remedy {
-        name: "cache",
-        what: "the last-flow cache",
-        workloads: &[Udp],
-    },
-    Remedy {
-        name: "splice",
-        what: "no copies",
-        workloads: &[TcpUp, TcpDown],
-    },
-    Remedy {
-        name: "template",
-        what: "header templates",
-        workloads: &[UdpDown],
-    },
-    Remedy {
-        name: "poll",
-        what: "polling before sleep",
-        workloads: &[RoundTrip, HttpKept],
-    },
+    Remedy { name: "quiet", what: "no needless system calls", workloads: &[HttpKept, RoundTrip] },
+    Remedy { name: "batch", what: "offloads, GSO, GRO and `mmsg`", workloads: &[TcpDown, Udp] },
+    Remedy { name: "cache", what: "the last-flow cache", workloads: &[Udp] },
+    Remedy { name: "splice", what: "no copies", workloads: &[TcpUp, TcpDown] },
+    Remedy { name: "template", what: "header templates", workloads: &[UdpDown] },
+    Remedy { name: "poll", what: "polling before sleep", workloads: &[RoundTrip, HttpKept] },
 ];
 
 #[derive(Serialize)]
@@ -66,48 +42,24 @@ struct Gain<'a> {
 pub fn run(field: &Field, options: &Options) -> Result<Report> {
     let weir = &field.weirs[0];
     let without = |remedy: &Remedy| {
-        weir.variant(Variant {
-            label: label(remedy),
-            variable: "WEIR_DISABLE".into(),
-            value: remedy.name.into(),
-        })
+        weir.variant(Variant { label: label(remedy), variable: "WEIR_DISABLE".into(), value: remedy.name.into() })
     };
     let mut plan = Vec::new();
-    for &workload in Workload::value_variants()
-        .iter()
-        .filter(|workload| options.wants(**workload))
-    {
-        let variants: Vec<_> = REMEDIES
-            .iter()
-            .filter(|remedy| remedy.workloads.contains(&workload))
-            .map(without)
-            .collect();
+    for &workload in Workload::value_variants().iter().filter(|workload| options.wants(**workload)) {
+        let variants: Vec<_> =
+            REMEDIES.iter().filter(|remedy| remedy.workloads.contains(&workload)).map(without).collect();
         if !variants.is_empty() {
-            plan.push((
-                workload,
-                [vec![weir.clone(), weir.again()], variants].concat(),
-            ));
+            plan.push((workload, [vec![weir.clone(), weir.again()], variants].concat()));
         }
     }
     let results = rounds::run(&plan, field, options)?;
 
-    let mut table = Table::new([
-        "remedy",
-        "workload",
-        "with",
-        "without",
-        "speed ratio",
-        "CPU ratio",
-        "noise",
-        "effect on speed",
-    ]);
+    let mut table =
+        Table::new(["remedy", "workload", "with", "without", "speed ratio", "CPU ratio", "noise", "effect on speed"]);
     let mut gains = Vec::new();
     for remedy in REMEDIES {
         for series in &results {
-            let Some(without) = series[2..]
-                .iter()
-                .find(|series| series.contender == label(remedy))
-            else {
+            let Some(without) = series[2..].iter().find(|series| series.contender == label(remedy)) else {
                 continue;
             };
             let with = &series[0];
@@ -122,13 +74,7 @@ pub fn run(field: &Field, options: &Options) -> Result<Report> {
                 percent(noise.map(|noise| noise.speed)),
                 comparison.zip(noise).map_or(NONE, effect).into(),
             ]);
-            gains.push(Gain {
-                remedy: remedy.name,
-                with,
-                without,
-                comparison,
-                noise,
-            });
+            gains.push(Gain { remedy: remedy.name, with, without, comparison, noise });
         }
     }
     let markdown = format!(
@@ -136,10 +82,7 @@ pub fn run(field: &Field, options: &Options) -> Result<Report> {
          over without, as medians of each round's ratio. Noise is how far weir differs from itself.\n\n{table}",
         options.rounds, options.seconds,
     );
-    Ok(Report {
-        markdown,
-        json: json!(gains),
-    })
+    Ok(Report { markdown, json: json!(gains) })
 }
 
 fn label(remedy: &Remedy) -> String {

@@ -32,11 +32,7 @@ fn target(workload: Workload) -> Option<Target> {
 /// The peers' workload that ours is judged against. They stall or crawl on upload, and beating that
 /// would say nothing.
 fn yardstick(workload: Workload) -> Workload {
-    if workload == Workload::TcpUp {
-        Workload::TcpDown
-    } else {
-        workload
-    }
+    if workload == Workload::TcpUp { Workload::TcpDown } else { workload }
 }
 
 /// One workload's series, by the part that each contender plays.
@@ -60,49 +56,27 @@ struct Judgement<'a> {
 
 pub fn run(field: &Field, options: &Options) -> Result<Report> {
     let native = Contender::native();
-    let contenders = [
-        &[native.clone(), native.again()][..],
-        &field.peers,
-        &field.weirs,
-    ]
-    .concat();
-    let plan: Vec<_> = workloads(field, options)
-        .map(|workload| (workload, contenders.clone()))
-        .collect();
+    let contenders = [&[native.clone(), native.again()][..], &field.peers, &field.weirs].concat();
+    let plan: Vec<_> = workloads(field, options).map(|workload| (workload, contenders.clone())).collect();
     let results = rounds::run(&plan, field, options)?;
 
     let heats: Vec<_> = results
         .iter()
         .map(|series| {
             let (peers, weirs) = series[2..].split_at(field.peers.len());
-            Heat {
-                workload: series[0].workload,
-                noise: series[0].noise(&series[1]),
-                peers,
-                weirs,
-            }
+            Heat { workload: series[0].workload, noise: series[0].noise(&series[1]), peers, weirs }
         })
         .collect();
-    let judgements: Vec<_> = heats
-        .iter()
-        .flat_map(|heat| heat.weirs.iter().map(|weir| judge(weir, heat, &heats)))
-        .collect();
+    let judgements: Vec<_> =
+        heats.iter().flat_map(|heat| heat.weirs.iter().map(|weir| judge(weir, heat, &heats))).collect();
 
     let labels = || contenders.iter().map(|contender| contender.label.as_str());
     let mut values = Table::new(["workload"].into_iter().chain(labels()));
     let mut cpus = Table::new(["CPU time"].into_iter().chain(labels()));
     for series in &results {
         let workload = series[0].workload;
-        values.row(
-            [workload.title().into()]
-                .into_iter()
-                .chain(series.iter().map(Series::value_cell)),
-        );
-        cpus.row(
-            [workload.cpu_title().into()]
-                .into_iter()
-                .chain(series.iter().map(Series::cpu_cell)),
-        );
+        values.row([workload.title().into()].into_iter().chain(series.iter().map(Series::value_cell)));
+        cpus.row([workload.cpu_title().into()].into_iter().chain(series.iter().map(Series::cpu_cell)));
     }
     let markdown = format!(
         "## Speed\n\nMedians of {} interleaved rounds of {} s, with the lowest and highest in brackets.\n\n{values}\
@@ -116,29 +90,20 @@ pub fn run(field: &Field, options: &Options) -> Result<Report> {
         builds(&heats),
     );
     let series: Vec<_> = results.iter().flatten().collect();
-    Ok(Report {
-        markdown,
-        json: json!({"series": series, "judgements": judgements}),
-    })
+    Ok(Report { markdown, json: json!({"series": series, "judgements": judgements}) })
 }
 
 fn workloads(field: &Field, options: &Options) -> impl Iterator<Item = Workload> {
     let all = || Workload::value_variants().iter().copied();
     // UDP download has no target, so it runs only when named.
-    let chosen = |workload| {
-        options.wants(workload) && (workload != Workload::UdpDown || !options.only.is_empty())
-    };
-    let needed = move |workload| {
-        !field.peers.is_empty() && all().any(|other| chosen(other) && yardstick(other) == workload)
-    };
+    let chosen = |workload| options.wants(workload) && (workload != Workload::UdpDown || !options.only.is_empty());
+    let needed =
+        move |workload| !field.peers.is_empty() && all().any(|other| chosen(other) && yardstick(other) == workload);
     all().filter(move |workload| chosen(*workload) || needed(*workload))
 }
 
 fn judge<'a>(weir: &'a Series, heat: &Heat<'a>, heats: &[Heat<'a>]) -> Judgement<'a> {
-    let peers = heats
-        .iter()
-        .filter(|other| other.workload == yardstick(heat.workload))
-        .flat_map(|other| other.peers);
+    let peers = heats.iter().filter(|other| other.workload == yardstick(heat.workload)).flat_map(|other| other.peers);
     let best = peers
         .filter_map(|peer| Some((peer.contender.as_str(), weir.against(peer)?)))
         .min_by(|(_, a), (_, b)| a.speed.median.total_cmp(&b.speed.median));
@@ -161,27 +126,14 @@ fn judge<'a>(weir: &'a Series, heat: &Heat<'a>, heats: &[Heat<'a>]) -> Judgement
 }
 
 fn verdicts(judgements: &[Judgement]) -> Table {
-    let mut table = Table::new([
-        "workload",
-        "contender",
-        "best peer",
-        "speed ratio",
-        "CPU ratio",
-        "noise",
-        "target",
-        "verdict",
-    ]);
-    for judgement in judgements
-        .iter()
-        .filter(|it| it.comparison.is_some() || it.verdict.is_some())
-    {
+    let mut table =
+        Table::new(["workload", "contender", "best peer", "speed ratio", "CPU ratio", "noise", "target", "verdict"]);
+    for judgement in judgements.iter().filter(|it| it.comparison.is_some() || it.verdict.is_some()) {
         table.row([
             judgement.workload.name().into(),
             judgement.contender.into(),
             judgement.best_peer.unwrap_or(NONE).into(),
-            judgement
-                .comparison
-                .map_or(NONE.into(), |comparison| spread(comparison.speed)),
+            judgement.comparison.map_or(NONE.into(), |comparison| spread(comparison.speed)),
             optional(judgement.comparison.and_then(|comparison| comparison.cpu)),
             percent(judgement.noise.map(|noise| noise.speed)),
             match judgement.target {
@@ -197,14 +149,7 @@ fn verdicts(judgements: &[Judgement]) -> Table {
 
 /// Each further binary or variant against the first.
 fn builds(heats: &[Heat]) -> Table {
-    let mut table = Table::new([
-        "workload",
-        "contender",
-        "against",
-        "speed ratio",
-        "CPU ratio",
-        "noise",
-    ]);
+    let mut table = Table::new(["workload", "contender", "against", "speed ratio", "CPU ratio", "noise"]);
     for heat in heats {
         let first = &heat.weirs[0];
         for other in &heat.weirs[1..] {
