@@ -351,6 +351,7 @@ class Peer:
             except BlockingIOError:
                 pass
             time.sleep(0.0005)
+        self.socket.settimeout(PATIENCE)
 
     def count_flood(self):
         """The bytes that arrive until a second of silence."""

@@ -22,8 +22,6 @@ const LOOPBACK_INDEX: u32 = 1;
 pub const LOCAL_TABLE: u8 = 255;
 /// Asked for; the host's `rmem_max` may give less.
 const PACKET_BUFFER: i32 = 4 << 20;
-/// The largest TCP frame on the veth. Guests see an MTU of 1500 all the same.
-const LARGEST_FRAME: u32 = 512 * 1024 - 8;
 
 /// For both namespaces. IPv6 settings may be missing.
 const COMMON: &[(&str, &str)] = &[

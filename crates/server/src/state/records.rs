@@ -88,6 +88,11 @@ impl Flow {
         self.sockets[side as usize].get()
     }
 
+    /// Whether the guest's socket must be fetched from the shelf.
+    pub fn is_away(&self) -> bool {
+        self.phase.get() == Phase::OPEN && !self.socket(Side::Guest).is_some()
+    }
+
     pub fn key(&self) -> (Endpoint, Endpoint) {
         (self.guest.get(), self.remote.get())
     }

@@ -88,7 +88,7 @@ impl Worker {
         commit(&self.state.journal.accepting, token.pack());
         if let Ok((socket, peer)) = self.meter.within(layer, || listener.accept()) {
             match peer {
-                Some(peer) => return Some((self.supply.note(socket), peer)),
+                Some(peer) => return Some((socket, peer)),
                 None => socket.close(),
             }
         }

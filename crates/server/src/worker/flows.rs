@@ -242,6 +242,7 @@ impl Worker {
         if flow.on_shelf.get() {
             let _ = self.supply.ask_shelf(shelf::DROP, id, &[]);
         }
+        self.supply.away -= usize::from(flow.is_away());
         let opened = flow.phase.get() == Phase::OPEN;
         let total = opened.then(|| self.ledger.row(flow.host_key()));
         // From here a successor would close the sockets, as belonging to nobody.

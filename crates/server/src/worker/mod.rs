@@ -125,7 +125,7 @@ impl Worker {
             sleep: sleep::Sleep::new(settings.uses(Remedy::Poll)),
             timers: timers::Timers::default(),
             lanes,
-            supply: supply::Supply::new(roster),
+            supply: supply::Supply::new(state, roster),
             pipes: pipes::Pipes::new(state),
             flows: flows::Flows::new(state),
             doors: doors::Doors::new(state),

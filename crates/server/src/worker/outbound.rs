@@ -101,7 +101,7 @@ impl Worker {
         self.meter.enter(Layer::Uplink);
         // A socket that the guest bound leaves from the address and port that it chose.
         let twin = (target == flow.remote.get().address()).then(|| self.take_twin(flow.guest.get())).flatten();
-        let socket = self.supply.note(twin.map_or_else(|| self.uplink.outgoing(target, local), Ok)?);
+        let socket = twin.map_or_else(|| self.uplink.outgoing(target, local), Ok)?;
         self.pacing.prepare_host(socket);
         if tos != 0 {
             let (level, name) =

@@ -87,7 +87,7 @@ impl Worker {
             return Err(Errno::NOBUFS);
         };
         let port = &self.state.ports[id];
-        port.socket.set(self.supply.note(new.socket));
+        port.socket.set(new.socket);
         port.protocol.set(new.protocol);
         port.guest.set(new.guest);
         port.host.set(new.host);
@@ -298,7 +298,7 @@ impl Worker {
             self.close_port(id);
         }
         let host = SocketAddr::new(self.uplink.narrow(guest.ip(), is_dual(&described)), guest.port());
-        new.socket = self.uplink.open(protocol, v6, host.ip().is_loopback(), |socket| {
+        let opened = self.uplink.open(protocol, v6, host.ip().is_loopback(), |socket| {
             if v6 {
                 socket.set(libc::SOL_IPV6, libc::IPV6_V6ONLY, &i32::from(described.v6_only))?;
             }
@@ -311,8 +311,11 @@ impl Worker {
             socket.bind(self.uplink.spell(v6, host))?;
             new.host = socket.local_address()?.into();
             Ok(())
-        })?;
-        (new.origin, new.guest) = (Origin::TWIN, Endpoint::new(guest.ip(), new.host.port()));
+        });
+        // While `--interface` is missing, the guest can bind, but nobody can reach it.
+        if opened != Err(Errno::NODEV) {
+            (new.origin, new.socket, new.guest) = (Origin::TWIN, opened?, Endpoint::new(guest.ip(), new.host.port()));
+        }
         self.add_port(new)
     }
 

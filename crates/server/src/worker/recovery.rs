@@ -77,10 +77,6 @@ impl Worker {
         }
         owned.extend(orphan.map(|(fd, _)| fd));
         fixed::close_all_but(fixed::FIRST_FREE, owned);
-        // Finds out whether the table is nearly full.
-        if let Ok(lowest) = Fd::socket(false, libc::SOCK_DGRAM, 0) {
-            self.supply.note(lowest).close();
-        }
         orphan
     }
 

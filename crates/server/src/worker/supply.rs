@@ -2,7 +2,7 @@
 
 use super::Worker;
 use crate::roster::Roster;
-use crate::state::{MOST_FLOWS, Phase};
+use crate::state::{MOST_FLOWS, Phase, State};
 use crate::{fixed, porter, shelf};
 use netweir_flow::commit;
 use netweir_flow::stream::Side;
@@ -15,44 +15,33 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 /// An errand that its process died over is sent again after this long.
 const RESEND_MS: i32 = 50;
 const RESENDS: usize = 100;
-/// How many sockets go on the shelf each time that the table is nearly full.
-const SHELVED_AT_ONCE: usize = 16;
+/// Descriptors that are not flows' or ports': the fixed ones, pipes, doors and blanks.
+const RESERVED: usize = 640;
 
 pub struct Supply {
     roster: &'static Roster,
     /// Unused sockets, and how many to fetch next, by namespace and IP version.
     blanks: [[(Vec<Fd>, u32); 2]; 2],
-    /// Flows and ports together.
+    /// Descriptors for flows and ports together.
     quota: usize,
-    /// The kernel gives out the lowest free number, so one this high means a full table.
-    crowded_from: i32,
-    crowded: bool,
+    /// Open flows whose guest socket is only on the shelf.
+    pub away: usize,
     /// The next flow to consider for the shelf.
     hand: u32,
 }
 
 impl Supply {
-    pub fn new(roster: &'static Roster) -> Supply {
-        let limit = getrlimit(Resource::Nofile).current.and_then(|limit| i32::try_from(limit).ok()).unwrap_or(i32::MAX);
-        let quota = usize::try_from(limit - (limit / 2).min(1024)).unwrap_or(0).min(MOST_FLOWS);
-        Supply {
-            roster,
-            blanks: Default::default(),
-            quota,
-            crowded_from: limit - (limit / 8).min(256),
-            crowded: false,
-            hand: 0,
-        }
+    pub fn new(state: &State, roster: &'static Roster) -> Supply {
+        let limit =
+            getrlimit(Resource::Nofile).current.and_then(|limit| usize::try_from(limit).ok()).unwrap_or(usize::MAX);
+        let quota = (limit - RESERVED.min(limit / 2)).min(2 * MOST_FLOWS);
+        let away = state.flows.rows().filter(|(_, flow)| flow.is_away()).count();
+        Supply { roster, blanks: Default::default(), quota, away, hand: 0 }
     }
 
+    /// The most flows and ports. Each needs one place in the table.
     pub fn quota(&self) -> usize {
-        self.quota
-    }
-
-    /// Learns of a new descriptor.
-    pub fn note(&mut self, fd: Fd) -> Fd {
-        self.crowded |= fd.0 >= self.crowded_from;
-        fd
+        self.quota.min(MOST_FLOWS)
     }
 
     /// A TCP socket in the guest's namespace if `local`, and else in the relay's.
@@ -63,8 +52,7 @@ impl Supply {
             let errand = porter::Errand { number: now(), local: local.into(), v6: v6.into(), count: *count };
             blanks.extend(run_errand(self.roster, fixed::TO_PORTER, errand, &[])?.into_iter().map(Fd::from));
         }
-        let socket = blanks.pop().ok_or(Errno::NOBUFS)?;
-        Ok(self.note(socket))
+        blanks.pop().ok_or(Errno::NOBUFS)
     }
 
     pub fn ask_shelf(&self, action: u32, flow: u32, sockets: &[Fd]) -> Result<Vec<OwnedFd>> {
@@ -98,22 +86,19 @@ where
 }
 
 impl Worker {
-    /// Moves some guest-side sockets to the shelf if the table is nearly full. Call it
-    /// between flows: it takes each victim in hand.
+    /// Moves guest-side sockets to the shelf while the table is full. Call it between
+    /// flows: it takes each victim in hand.
     pub(super) fn make_room(&mut self) {
-        if !std::mem::take(&mut self.supply.crowded) {
-            return;
-        }
         let rows = self.state.flows.used();
-        let mut shelved = 0;
         for _ in 0..rows {
-            self.supply.hand = (self.supply.hand + 1) % rows;
+            if 2 * self.flows.live() + self.ports.live() < self.supply.quota + self.supply.away {
+                break;
+            }
+            // Backwards, because a program that goes through its connections goes forwards.
+            self.supply.hand = (self.supply.hand + rows - 1) % rows;
             let flow = &self.state.flows[self.supply.hand];
-            if flow.phase.get() == Phase::OPEN && flow.socket(Side::Guest).is_some() {
-                shelved += 1;
-                if self.shelve(self.supply.hand).is_err() || shelved == SHELVED_AT_ONCE {
-                    break;
-                }
+            if flow.phase.get() == Phase::OPEN && !flow.is_away() && self.shelve(self.supply.hand).is_err() {
+                break;
             }
         }
         commit(&self.state.journal.flow, 0);
@@ -130,6 +115,7 @@ impl Worker {
         }
         commit(&flow.sockets[Side::Guest as usize], Fd::NONE);
         socket.close();
+        self.supply.away += 1;
         add(&self.state.counters.shelved, 1);
         Ok(())
     }
@@ -138,11 +124,14 @@ impl Worker {
     /// the flow is reset, and this is false.
     pub(super) fn unshelve(&mut self, id: u32) -> bool {
         let flow = &self.state.flows[id];
-        if !flow.socket(Side::Guest).is_some() {
+        if flow.is_away() {
             self.make_room();
             self.take_in_hand(id);
             match self.supply.ask_shelf(shelf::GET, id, &[]).map(|mut sockets| sockets.pop()) {
-                Ok(Some(socket)) => commit(&flow.sockets[Side::Guest as usize], self.supply.note(socket.into())),
+                Ok(Some(socket)) => {
+                    commit(&flow.sockets[Side::Guest as usize], socket.into());
+                    self.supply.away -= 1;
+                }
                 _ => self.reset(id),
             }
         }
