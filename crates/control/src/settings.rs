@@ -50,7 +50,7 @@ impl Uplink {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Remedy {
-    /// No system calls that move no data.
+    /// No system calls that move no data, and one wake-up for many messages.
     Quiet,
     /// Offloads, and many datagrams to a call.
     Batch,

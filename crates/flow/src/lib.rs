@@ -9,6 +9,7 @@ pub mod reassembly;
 pub mod refusals;
 pub mod runs;
 pub mod stream;
+pub mod tempo;
 
 pub use endpoint::Endpoint;
 pub use flag::{Flag, commit};

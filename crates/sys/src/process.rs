@@ -116,3 +116,16 @@ pub fn exec_file(program: Fd, arguments: &[&str]) -> Errno {
         )
     })
 }
+
+/// Lets another process that is ready have this processor.
+pub fn give_way() {
+    // SAFETY: takes no memory.
+    let _ = check(unsafe { libc::sched_yield() });
+}
+
+/// Sleeps for less than a second.
+pub fn pause(nanoseconds: u64) {
+    let mut time = [0, nanoseconds as i64];
+    // SAFETY: no descriptors and no signal mask; `time` is a timespec that the kernel may update.
+    let _ = check(unsafe { libc::syscall(libc::SYS_ppoll, 0usize, 0usize, time.as_mut_ptr(), 0usize, 0usize) });
+}

@@ -42,8 +42,8 @@ const RELAY: &[(&str, &str)] = &[
     ("ipv4/tcp_max_tw_buckets", "0"),
     ("ipv4/tcp_no_metrics_save", "1"),
     // The round trip is microseconds. Larger buffers only push bytes out of the cache.
-    ("ipv4/tcp_rmem", "4096 131072 1048576"),
-    ("ipv4/tcp_wmem", "4096 16384 1048576"),
+    ("ipv4/tcp_rmem", "4096 131072 196608"),
+    ("ipv4/tcp_wmem", "4096 16384 196608"),
     ("ipv6/ip_nonlocal_bind", "1"),
 ];
 

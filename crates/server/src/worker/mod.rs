@@ -122,7 +122,7 @@ impl Worker {
             pacing: Pacing { up: lanes[Direction::Up].path.rate(), down: lanes[Direction::Down].path.rate() },
             now,
             meter: meter::Meter::new(&state.counters),
-            sleep: sleep::Sleep::new(settings.uses(Remedy::Poll)),
+            sleep: sleep::Sleep::new(settings.uses(Remedy::Poll), settings.uses(Remedy::Quiet)),
             timers: timers::Timers::default(),
             lanes,
             supply: supply::Supply::new(state, roster),
@@ -155,8 +155,8 @@ impl Worker {
                 }
             }
             let deadline = next_turn.into_iter().chain(self.timers.next()).min();
-            let count = self.sleep.wait(events, deadline, self.roster, &mut self.meter);
-            self.now = netweir_sys::now();
+            let count;
+            (count, self.now) = self.sleep.wait(events, deadline, self.roster, &mut self.meter);
             for event in &events[..count] {
                 self.dispatch(event.get());
             }

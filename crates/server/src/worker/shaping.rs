@@ -70,6 +70,7 @@ impl Worker {
 
     /// Sends datagrams on, at once or in their turn.
     pub(super) fn forward(&mut self, direction: Direction, datagrams: &[Datagram<&[u8]>]) {
+        self.sleep.tempo.saw_datagrams(direction, datagrams.len());
         let lane = &mut self.lanes[direction];
         let Some(rate) = lane.path.rate() else { return self.transmit(direction, datagrams) };
         self.meter.enter(Layer::Tree);

@@ -1,53 +1,66 @@
-//! Waiting for work.
-//!
-//! Waking a sleeping processor costs more than relaying a message. So when work has
-//! lately come soon after we ran out, we poll for a moment before we sleep.
+//! Waiting for work, in the way that suits the recent traffic.
 
 use super::EPOLL;
 use super::meter::Meter;
 use crate::roster::Roster;
 use crate::state::Layer;
+use netweir_flow::tempo::{Tempo, Wait};
 use netweir_sys::epoll::Event;
 use netweir_sys::now;
 use netweir_tree::add;
 use std::cell::Cell;
 
-/// The longest poll, in nanoseconds.
-const POLL: u64 = 50_000;
-/// Polling starts after this many short waits, and stops after a quarter as many long ones.
-const CONFIDENT: u32 = 8;
-
 pub struct Sleep {
-    may_poll: bool,
-    confidence: u32,
+    pub tempo: Tempo,
 }
 
 impl Sleep {
-    pub fn new(may_poll: bool) -> Sleep {
+    pub fn new(may_poll: bool, may_gather: bool) -> Sleep {
         let processors = rustix::thread::sched_getaffinity(None).map_or(1, |set| set.count());
-        Sleep { may_poll: may_poll && processors > 1, confidence: 0 }
+        Sleep { tempo: Tempo::new(may_poll && processors > 1, may_gather) }
     }
 
-    pub fn wait(&mut self, events: &[Cell<Event>], deadline: Option<u64>, roster: &Roster, meter: &mut Meter) -> usize {
+    /// Returns how many events came before the deadline, and the time.
+    pub fn wait(
+        &mut self,
+        events: &[Cell<Event>],
+        deadline: Option<u64>,
+        roster: &Roster,
+        meter: &mut Meter,
+    ) -> (usize, u64) {
         roster.heartbeat.count();
         meter.publish_calls();
         let start = now();
+        let left = |from: u64| deadline.map(|time| time.saturating_sub(from));
         let mut count = 0;
-        if self.may_poll && self.confidence >= CONFIDENT {
-            meter.enter(Layer::Polling);
-            let end = deadline.unwrap_or(u64::MAX).min(start + POLL);
-            loop {
-                count = EPOLL.wait(events, Some(0));
-                if count > 0 || now() >= end {
-                    break;
+        match self.tempo.advise(start) {
+            Wait::Poll(most) => {
+                meter.enter(Layer::Polling);
+                let end = start + most.min(left(start).unwrap_or(most));
+                loop {
+                    count = EPOLL.wait(events, Some(0));
+                    if count > 0 || now() >= end {
+                        break;
+                    }
+                    // Whoever is to answer may need this processor.
+                    netweir_sys::process::give_way();
                 }
-                rustix::thread::sched_yield();
             }
+            Wait::Gather(pause) => {
+                count = EPOLL.wait(events, Some(0));
+                if count == 0 && left(start).is_none_or(|left| left > pause) {
+                    meter.enter(Layer::Asleep);
+                    netweir_sys::process::pause(pause);
+                    add(&meter.counters.wakeups, 1);
+                    count = EPOLL.wait(events, Some(0));
+                }
+            }
+            Wait::Sleep => {}
         }
         if count == 0 {
             meter.enter(Layer::Asleep);
             roster.worker_asleep.set(true);
-            count = EPOLL.wait(events, deadline.map(|time| time.saturating_sub(now())));
+            count = EPOLL.wait(events, deadline.and_then(|_| left(now())));
             roster.worker_asleep.set(false);
             add(&meter.counters.wakeups, 1);
             if roster.keeper_asleep.is_set() {
@@ -56,10 +69,8 @@ impl Sleep {
             }
         }
         meter.enter(Layer::Flow);
-        self.confidence = match count > 0 && now() - start < POLL {
-            true => (self.confidence + 1).min(2 * CONFIDENT),
-            false => self.confidence.saturating_sub(4),
-        };
-        count
+        let end = now();
+        self.tempo.waited(if count > 0 { end - start } else { u64::MAX });
+        (count, end)
     }
 }

@@ -4,13 +4,13 @@ use super::Worker;
 use super::shaping::Waiter;
 use crate::state::{Flow, Phase};
 use netweir_flow::stream::{Pause, Side};
+use netweir_flow::tempo::BULK;
 use netweir_sys::epoll;
 use netweir_tree::{Direction, Framing, SECOND};
 
 /// What one direction may move before other flows have their turn.
 const TURN: usize = 1 << 20;
-/// A turn that moves less is a short message.
-const SHORT: u64 = 16 << 10;
+
 const SHORT_TURNS_BEFORE_LEVEL: u8 = 16;
 /// After a reset, the data that came before it gets this long to find room at the other end.
 const RESET_PATIENCE: u64 = SECOND;
@@ -85,6 +85,7 @@ impl Worker {
         let pause = flow.stream.pump(&mut self.splicer(flow), from, budget, reminded);
         let moved = self.charge_stream(flow, from);
         flow.strikes.set(0);
+        self.sleep.tempo.saw_stream(id, moved);
         match pause {
             Pause::Idle => {}
             Pause::Blocked => flow.blocked[direction].set(true),
@@ -97,7 +98,7 @@ impl Worker {
                 if budget == 0 { turns.wake(waiter) } else { turns.again(waiter) }
             }
         }
-        let short = pause == Pause::Idle && moved < SHORT && !unusual;
+        let short = pause == Pause::Idle && moved < BULK && !unusual;
         flow.short_turns.set(if short { flow.short_turns.get().saturating_add(1) } else { 0 });
         let may_level =
             self.remedies.quiet && !flow.on_shelf.get() && flow.short_turns.get() >= SHORT_TURNS_BEFORE_LEVEL;
