@@ -14,7 +14,10 @@ pub struct TcpInfo {
     pub last_ack_ms: u32,
     _path: [u32; 2],
     pub rtt_us: u32,
-    _congestion: [u32; 8],
+    _congestion: [u32; 5],
+    /// The round trip as a receiver can tell it, to about a millisecond.
+    pub receiver_rtt_us: u32,
+    _totals: [u32; 2],
     _pacing: [u64; 2],
     /// Includes our SYN, if we connected, and our FIN.
     pub bytes_acked: u64,

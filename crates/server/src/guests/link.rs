@@ -42,12 +42,14 @@ const RELAY: &[(&str, &str)] = &[
     ("ipv4/tcp_max_tw_buckets", "0"),
     ("ipv4/tcp_no_metrics_save", "1"),
     // The round trip is microseconds. Larger buffers only push bytes out of the cache.
-    ("ipv4/tcp_rmem", "4096 131072 196608"),
-    ("ipv4/tcp_wmem", "4096 16384 196608"),
+    ("ipv4/tcp_rmem", "4096 131072 131072"),
+    ("ipv4/tcp_wmem", "4096 16384 131072"),
     ("ipv6/ip_nonlocal_bind", "1"),
 ];
 
 const GUEST: &[(&str, &str)] = &[
+    // As in the relay. A reader that pauses starts with the usual buffer all the same.
+    ("ipv4/tcp_rmem", "4096 131072 262144"),
     // So that we can put the host's loopback datagrams on the guest's loopback.
     ("ipv4/conf/lo/rp_filter", "0"),
     ("ipv4/conf/lo/accept_local", "1"),

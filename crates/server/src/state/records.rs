@@ -49,6 +49,8 @@ pub struct Flow {
     pub level: Flag,
     /// Turns in a row that moved a short message.
     pub short_turns: Cell<u8>,
+    /// Turns in which the host socket ran dry before the rate did.
+    pub dry_turns: Cell<u8>,
     /// Workers in a row that died of this flow.
     pub strikes: Cell<u8>,
     /// The shelf has a copy of the guest's socket, whose epoll entry can no longer be changed.

@@ -1,11 +1,26 @@
-//! Making a rate hold on the real link, where the queues are the sockets' buffers.
+//! Sizing sockets' buffers, which are the queues of the real link: so that a rate holds
+//! there too, and so that bulk data stays in the processor's cache.
 
 use netweir_sys::Fd;
+use std::cell::Cell;
+use std::ops::Range;
 
 /// The kernel's first receive buffer. Above it, autotuning follows what we read.
 const DEFAULT_BUFFER: u64 = 128 << 10;
 const SMALLEST_BUFFER: u64 = 8 << 10;
 const SO_BUF_LOCK: i32 = 72;
+const RECEIVE_LOCK: u64 = 2;
+/// A small window that has failed this often to keep up with the rate is left to grow.
+const DRY_TURNS: u8 = 8;
+
+/// For a peer this near, in microseconds, the buffer is enough for any speed that we reach.
+const NEAR: u32 = 100;
+const NEAR_BUFFER: u64 = 384 << 10;
+/// A round trip that shows a queue on the way, and so needs a window that can grow.
+const QUEUED: u32 = 5000;
+/// A stream is looked at once it has brought this much, and again at this interval.
+const FIRST_LOOK: u64 = 64 << 10;
+const LOOK_EVERY: u64 = 16 << 20;
 
 /// The ceilings that a stream passes, in bits per second.
 #[derive(Clone, Copy)]
@@ -31,11 +46,42 @@ impl Pacing {
             set_size(socket, libc::SOL_TCP, libc::TCP_NOTSENT_LOWAT, buffer(rate, 20));
             let _ = socket.set(libc::SOL_SOCKET, libc::SO_MAX_PACING_RATE, &(rate / 8));
         }
-        if let Some(size) = self.down.map(|rate| buffer(rate, 100)).filter(|&size| size < DEFAULT_BUFFER) {
+        if let Some(size) = self.small_window() {
             // A small first window. Unlocked, it keeps the full window scale and can grow.
             set_size(socket, libc::SOL_SOCKET, libc::SO_RCVBUF, size / 2);
             set_size(socket, libc::SOL_SOCKET, SO_BUF_LOCK, 0);
         }
+    }
+
+    /// For a host socket from which the stream's bytes `read` have just been read, until it was `dry` or not.
+    ///
+    /// The kernel lets a window grow far beyond need. Under a rate, that growth would
+    /// cross the link on top of the rate.
+    pub fn tune_window(self, socket: Fd, read: Range<u64>, dry: bool, dry_turns: &Cell<u8>) {
+        let unlock = || set_size(socket, libc::SOL_SOCKET, SO_BUF_LOCK, 0);
+        match self.small_window() {
+            Some(_) if read.contains(&0) => set_size(socket, libc::SOL_SOCKET, SO_BUF_LOCK, RECEIVE_LOCK),
+            Some(_) if dry && read.end > 0 && dry_turns.replace(dry_turns.get().saturating_add(1)) == DRY_TURNS => {
+                unlock()
+            }
+            Some(_) => {}
+            None if self.down.is_none()
+                && read.contains(&FIRST_LOOK)
+                && socket.tcp_info().is_ok_and(|info| info.rtt_us < NEAR) =>
+            {
+                set_size(socket, libc::SOL_SOCKET, libc::SO_RCVBUF, NEAR_BUFFER / 2);
+            }
+            None if read.start / LOOK_EVERY != read.end / LOOK_EVERY
+                && socket.tcp_info().is_ok_and(|info| info.receiver_rtt_us > QUEUED) =>
+            {
+                unlock()
+            }
+            None => {}
+        }
+    }
+
+    fn small_window(self) -> Option<u64> {
+        self.down.map(|rate| buffer(rate, 100)).filter(|&size| size < DEFAULT_BUFFER)
     }
 
     /// For a socket that faces the guest, so that its writes do not run far ahead of the rate.

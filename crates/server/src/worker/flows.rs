@@ -88,7 +88,7 @@ impl Worker {
         for flag in [&flow.superseded, &flow.level, &flow.on_shelf, &flow.timed, &flow.probing, &flow.watched] {
             flag.set(false);
         }
-        for count in [&flow.short_turns, &flow.strikes, &flow.held_size] {
+        for count in [&flow.short_turns, &flow.dry_turns, &flow.strikes, &flow.held_size] {
             count.set(0);
         }
         flow.vif.set(VifId::ROOT);

@@ -86,6 +86,10 @@ impl Worker {
         let moved = self.charge_stream(flow, from);
         flow.strikes.set(0);
         self.sleep.tempo.saw_stream(id, moved);
+        if from == Side::Host && budget > 0 {
+            let read = half.taken.get() - moved..half.taken.get();
+            self.pacing.tune_window(flow.socket(from), read, pause == Pause::Idle, &flow.dry_turns);
+        }
         match pause {
             Pause::Idle => {}
             Pause::Blocked => flow.blocked[direction].set(true),
