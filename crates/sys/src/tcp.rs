@@ -26,14 +26,6 @@ pub struct TcpInfo {
 }
 
 impl TcpInfo {
-    pub fn is_established(&self) -> bool {
-        self.state == 1
-    }
-
-    pub fn is_connecting(&self) -> bool {
-        matches!(self.state, 2 | 3)
-    }
-
     pub fn is_closed(&self) -> bool {
         self.state == 7
     }

@@ -10,7 +10,7 @@ use crate::fixed;
 use crate::state::{Origin, Phase, SIGNAL_SIZE};
 use netweir_flow::commit;
 use netweir_flow::stream::Side;
-use netweir_sys::{Fd, epoll};
+use netweir_sys::{Fd, TcpInfo, epoll};
 use netweir_wire::Device;
 
 /// A flow that this many workers in a row have died of is reset.
@@ -109,9 +109,11 @@ impl Worker {
     fn resume_flows(&mut self) {
         for (id, flow) in self.state.flows.rows().filter(|(_, flow)| flow.is_live()) {
             self.take_in_hand(id);
-            let closed = |side| flow.socket(side).tcp_info().ok().filter(|info| info.is_closed());
-            // A socket that has failed would start again if told to connect.
-            let failed = |side| closed(side).is_some() && flow.stream.from(side).hung_up.get();
+            // A socket that has connected or failed, and is closed, would start again if told to connect.
+            let failed = |side| {
+                let answered = |info: &TcpInfo| info.bytes_acked > 0 || flow.stream.from(side).hung_up.get();
+                flow.socket(side).tcp_info().is_ok_and(|info| info.is_closed() && answered(&info))
+            };
             match flow.phase.get() {
                 Phase::CONNECTING if failed(Side::Host) => self.host_answered(id, epoll::HANGUP),
                 Phase::CONNECTING => self.start_connecting(id),

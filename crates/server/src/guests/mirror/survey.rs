@@ -135,7 +135,8 @@ fn mirrored_routes(host: Netlink, addresses: &BTreeSet<IpAddr>) -> Option<BTreeS
             message.header.kind,
             RouteType::Unicast | RouteType::Unreachable | RouteType::Prohibit | RouteType::BlackHole
         );
-        if wanted && !is_link_local(to.ip) && !to.ip.is_loopback() && !(to.ip.is_ipv6() && to.ip.is_multicast()) {
+        let automatic = is_link_local(to.ip) || to.ip.is_loopback() || (to.ip.is_ipv6() && to.ip.is_multicast());
+        if wanted && !automatic {
             // If some table has a way there, let the host judge each connection.
             kinds
                 .entry(to)
