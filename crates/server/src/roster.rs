@@ -117,6 +117,13 @@ impl Roster {
         self.pids[role as usize].store(pid, SeqCst);
     }
 
+    /// Makes this process the keeper, unless another has already succeeded `dead`.
+    pub fn succeed(&self, dead: i32) -> bool {
+        self.pids[Role::Keeper as usize]
+            .compare_exchange(dead, std::process::id().cast_signed(), SeqCst, SeqCst)
+            .is_ok()
+    }
+
     pub fn wake_keeper(&self) {
         let _ = fixed::DOORBELL.write(&1u64.to_ne_bytes());
     }

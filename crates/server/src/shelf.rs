@@ -6,11 +6,13 @@
 //! have no other state, and go on through upgrades.
 
 use crate::{fixed, keeper};
-use netweir_sys::process;
-use netweir_sys::signal::{self, Set};
+use netweir_sys::process::{self, Status};
+use netweir_sys::signal;
 use netweir_sys::{Fd, passing};
 use rustix::event::{PollFd, PollFlags};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+const PATIENCE_MS: i32 = 2000;
 
 /// Keeps the attached socket.
 pub const PUT: u32 = 1;
@@ -34,25 +36,49 @@ pub fn run() -> i32 {
     serve()
 }
 
+/// Waits for an errand or a signal.
+fn wait() {
+    let mut sources = [&fixed::SHELF, &fixed::SIGNALS].map(|fd| PollFd::new(fd, PollFlags::IN));
+    let _ = rustix::event::poll(&mut sources, None);
+    while signal::next(fixed::SIGNALS).is_some() {}
+}
+
+/// The errand that is next, still unread; a blank one once the server has gone.
+fn peek() -> Option<Errand> {
+    let mut errand = Errand::default();
+    fixed::SHELF.receive(errand.as_mut_bytes(), libc::MSG_PEEK | libc::MSG_DONTWAIT).ok().map(|_| errand)
+}
+
 fn serve() -> i32 {
     let me = std::process::id().cast_signed();
     let mut twin = None;
     loop {
-        if twin.is_none_or(|twin| !process::is_running_child(twin)) {
-            twin = process::fork_sharing_descriptors(|| {
-                process::outlive(me);
-                serve()
-            })
-            .ok();
+        match twin.map(|twin| process::wait(twin, libc::WNOHANG | libc::WUNTRACED)) {
+            Some(None) => {}
+            Some(Some((stopped, Status::Stopped(_)))) => signal::send(stopped, libc::SIGKILL),
+            _ => twin = process::fork_sharing_descriptors(|| stand_by(me)).ok(),
         }
-        let mut sources = [&fixed::SHELF, &fixed::SIGNALS].map(|fd| PollFd::new(fd, PollFlags::IN));
-        let _ = rustix::event::poll(&mut sources, None);
-        while Set::of(&[libc::SIGCHLD, libc::SIGUSR1]).take(false).is_some() {}
-        if !sources[0].revents().is_empty() && !answer() {
+        wait();
+        if peek().is_some() && !answer() {
             signal::send(twin.unwrap_or(0), libc::SIGKILL);
             return 0;
         }
     }
+}
+
+/// Takes over when `server` dies, and sees to that if it leaves an errand lying.
+fn stand_by(server: i32) -> i32 {
+    while process::follow(server, libc::SIGUSR1) {
+        wait();
+        if let Some(errand) = peek()
+            && fixed::SIGNALS.poll(libc::POLLIN, PATIENCE_MS) == 0
+            && peek() == Some(errand)
+            && process::follow(server, libc::SIGUSR1)
+        {
+            signal::send(server, libc::SIGKILL);
+        }
+    }
+    serve()
 }
 
 /// Does one errand. False once the server has gone.

@@ -21,6 +21,8 @@ use rustix::process::{Pid, PidfdFlags, Resource};
 /// machine stood still counts as one tick at most.
 const TICK: u64 = 500 * MILLISECOND;
 const HUNG_AFTER_TICKS: u32 = 4;
+/// In the order in which they start. Until there is a spare, the keeper's death is the server's.
+const CHILDREN: [Role; 4] = [Role::Spare, Role::Worker, Role::Controller, Role::Porter];
 /// What [`check`] prints if it can take over.
 pub(crate) const COMPATIBLE: &str = "compatible";
 
@@ -50,16 +52,19 @@ pub fn run(socket: String) -> Result<(), String> {
     }));
     signal::ignore(libc::SIGCHLD, false);
     grow_table();
-    // After an upgrade, the old spare stood by in case we could not get this far.
-    let old_spare = roster.pid(Role::Spare);
-    if process::is_running_child(old_spare) {
-        end(old_spare);
-    }
-    if roster.pid(Role::Keeper) != 0 {
+    let (upgraded, old_spare) = (roster.pid(Role::Keeper) != 0, roster.pid(Role::Spare));
+    let mut keeper = Keeper::new(Shared { state, roster, socket: socket.leak() });
+    if upgraded {
+        // The old spare stands by until there is a new one. Its table is a copy of ours
+        // only for as long as no worker runs.
+        keeper.start(Role::Spare);
+        if process::is_running_child(old_spare) {
+            end(old_spare);
+        }
         roster.upgrades.count();
         roster.log.write(concat!("upgraded to version ", env!("CARGO_PKG_VERSION")));
     }
-    Keeper::new(Shared { state, roster, socket: socket.leak() }).keep();
+    keeper.keep();
     Ok(())
 }
 
@@ -104,7 +109,7 @@ impl Keeper {
         let pid = std::process::id().cast_signed();
         shared.roster.set_pid(Role::Keeper, pid);
         let child = |role| Child { role, pid: None, backoff: Backoff::default(), stopped: false, silent: 0 };
-        let children = [Role::Worker, Role::Controller, Role::Spare, Role::Porter].map(child);
+        let children = CHILDREN.map(child);
         Keeper { shared, pid, children, heartbeat: 0, next_tick: None }
     }
 
@@ -139,20 +144,24 @@ impl Keeper {
         &mut self.children[index.unwrap_or(0)]
     }
 
-    /// Starts those that are due, and returns when the next one is.
-    fn start_children(&mut self) -> Option<u64> {
+    /// Starts a child if it is missing and due.
+    fn start(&mut self, role: Role) {
         let (shared, keeper) = (self.shared, self.pid);
-        for child in &mut self.children {
-            if child.pid.is_none() && child.backoff.due() <= now() {
-                child.backoff.started(now());
-                child.pid = spawn(child.role, shared, keeper).ok();
-                match child.pid {
-                    Some(pid) => shared.roster.set_pid(child.role, pid),
-                    None => child.backoff.died(now(), true),
-                }
+        let child = self.child(role);
+        if child.pid.is_none() && child.backoff.due() <= now() {
+            child.backoff.started(now());
+            child.pid = spawn(role, shared, keeper).ok();
+            match child.pid {
+                Some(pid) => shared.roster.set_pid(role, pid),
+                None => child.backoff.died(now(), true),
             }
         }
-        let roster = shared.roster;
+    }
+
+    /// Starts those that are due, and returns when the next one is.
+    fn start_children(&mut self) -> Option<u64> {
+        CHILDREN.into_iter().for_each(|role| self.start(role));
+        let roster = self.shared.roster;
         if roster.shelf_wanted.is_set() && !roster.shelf_started.is_set() {
             roster.shelf_started.set(process::fork(shelf::run).is_ok());
         }
@@ -264,6 +273,10 @@ fn spawn(role: Role, shared: Shared, keeper: i32) -> netweir_sys::Result<i32> {
 fn stand_by(shared: Shared, keeper: i32) -> i32 {
     process::outlive(keeper);
     let roster = shared.roster;
+    // For a moment in an upgrade there are two spares.
+    if !roster.succeed(keeper) {
+        return 0;
+    }
     for role in [Role::Worker, Role::Controller, Role::Porter] {
         let dying = Pid::from_raw(roster.pid(role).max(0))
             .and_then(|pid| rustix::process::pidfd_open(pid, PidfdFlags::empty()).ok());

@@ -135,6 +135,6 @@ mod tests {
             [size_of::<Flow>(), size_of::<Port>(), size_of::<Conversation>(), size_of::<Host>(), size_of::<Name>()];
         let whole = [offset_of!(State, version), offset_of!(State, vifs), size_of::<State>(), size_of::<Roster>()];
         assert_eq!((VERSION, rows), (1, [272, 80, 96, 48, 272]));
-        assert_eq!(whole, [8, 0, 0, 0]);
+        assert_eq!(whole, [8, 6544, 25_968_152, 32_928]);
     }
 }

@@ -196,6 +196,11 @@ impl Worker {
             // On, to get past an earlier guest's closed connections. Off, to keep others out.
             reuse_address(socket, protocol == Protocol::TCP)?;
             socket.bind(self.uplink.spell(v6, host))?;
+            if protocol == Protocol::TCP {
+                // Until a port has listened once, the kernel lets others that reuse addresses bind it unchecked.
+                socket.listen(0)?;
+                socket.shutdown(libc::SHUT_RD)?;
+            }
             reuse_address(socket, false)
         })?;
         self.add_port(NewPort {
@@ -226,7 +231,12 @@ impl Worker {
             }
             let socket = port.socket.get();
             if self.find_port(Protocol::TCP, number, serves).is_some() {
-                let _ = reuse_address(socket, true).and_then(|()| self.start_listening(id));
+                if let Err(errno) = reuse_address(socket, true).and_then(|()| self.start_listening(id)) {
+                    let (number, why) = (port.host.get().port(), crate::guests::command::describe(errno));
+                    self.roster.tell(&format!(
+                        "cannot listen on the published port {number}: {why}; free it, and start the command again"
+                    ));
+                }
             } else if port.listening.get() {
                 EPOLL.remove(socket);
                 let _ = socket.shutdown(libc::SHUT_RD).and_then(|()| reuse_address(socket, false));
@@ -332,7 +342,8 @@ impl Worker {
             self.refusals.forget(port.guest.get().port());
             self.refilter_loopback();
         }
-        if self.has_backlog(id) {
+        // A published port must be free for the next guest at once.
+        if self.has_backlog(id) && port.origin.get() != Origin::PUBLISHED {
             self.ports.unindex(id, port);
             commit(&port.origin, Origin::MAPPING);
             self.ports.index(id, port);

@@ -60,7 +60,14 @@ impl Supply {
             self.roster.shelf_wanted.set(true);
             self.roster.wake_keeper();
         }
-        run_errand(self.roster, fixed::TO_SHELF, shelf::Errand { number: now(), action, flow }, sockets)
+        run_errand(self.roster, fixed::TO_SHELF, shelf::Errand { number: now(), action, flow }, sockets).inspect_err(
+            |&errno| {
+                if errno == Errno::TIMEDOUT {
+                    self.roster.tell("both shelf processes have died; the connections that they kept are reset");
+                    self.roster.shelf_started.set(false);
+                }
+            },
+        )
     }
 }
 
@@ -108,11 +115,10 @@ impl Worker {
     fn shelve(&mut self, id: u32) -> Result<()> {
         let flow = self.take_in_hand(id);
         let socket = flow.socket(Side::Guest);
-        if !flow.on_shelf.get() {
-            self.set_trigger(id, false);
-            self.supply.ask_shelf(shelf::PUT, id, &[socket])?;
-            flow.on_shelf.set(true);
-        }
+        self.set_trigger(id, false);
+        // Noted first, so that the shelf's copy is dropped in the end whatever happens now.
+        flow.on_shelf.set(true);
+        self.supply.ask_shelf(shelf::PUT, id, &[socket])?;
         commit(&flow.sockets[Side::Guest as usize], Fd::NONE);
         socket.close();
         self.supply.away += 1;
