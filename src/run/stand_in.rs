@@ -10,6 +10,7 @@ use netweir_sys::signal::{self, Set};
 use netweir_sys::{Errno, Fd};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{DumpableBehavior, Pid, getpgid, getpgrp};
+use rustix::termios::{tcgetpgrp, tcsetpgrp};
 
 const JOB_CONTROL: [i32; 3] = [libc::SIGTSTP, libc::SIGTTIN, libc::SIGTTOU];
 
@@ -37,16 +38,29 @@ pub fn serve(held: Held, server: &Running) -> Result<Status, String> {
             }
         }
         match process::wait(child, libc::WNOHANG | libc::WUNTRACED) {
-            // A SIGSTOP aimed at the command alone is undone the same way, and we would sleep on.
-            Some((_, Status::Stopped(libc::SIGSTOP))) if !asked_to_stop => {}
             Some((_, Status::Stopped(number))) => {
-                signal::undergo(number);
-                asked_to_stop = false;
+                let terminal = terminal_held_by(child);
+                // A SIGSTOP aimed at the command alone is undone the same way, and we would sleep on.
+                if number != libc::SIGSTOP || asked_to_stop || terminal.is_some() {
+                    signal::undergo(number);
+                    asked_to_stop = false;
+                }
+                // `fg` has given the terminal to our group. The SIGCONT is passed on next.
+                if let Some((terminal, group)) = terminal.filter(|(terminal, _)| tcgetpgrp(terminal) == Ok(getpgrp())) {
+                    let _ = tcsetpgrp(terminal, group);
+                }
             }
             Some((_, status)) => return Ok(status),
             None => {}
         }
     }
+}
+
+/// The terminal and the command's process group, if it has taken that into a group of its own, as a shell does.
+fn terminal_held_by(child: i32) -> Option<(std::fs::File, Pid)> {
+    let group = getpgid(Pid::from_raw(child)).ok().filter(|&group| group != getpgrp())?;
+    let terminal = std::fs::File::open("/dev/tty").ok()?;
+    (tcgetpgrp(&terminal) == Ok(group)).then_some((terminal, group))
 }
 
 /// A signal sent to the whole process group has reached the command already, unless it has left the group.

@@ -143,3 +143,31 @@ fn memory_stays_flat_while_a_slow_reader_takes_a_huge_stream() {
     let after = peak_memory(&scene);
     assert!(after <= before + 4096, "grew from {before} to {after} kB");
 }
+
+#[test]
+fn a_published_port_is_reserved_before_the_guest_listens() {
+    let scene = Scene::new();
+    let _first = scene.guest_with("-p 8080:7000");
+    assert_refused(&scene.host("weir run -p 8080:7001 -- true").outcome(), "already in use");
+    assert_refused(&scene.host("weir run -p 8081 -p 8081:81 -- true").outcome(), "already in use");
+}
+
+#[test]
+fn a_published_udp_port_is_free_at_once_though_datagrams_were_queued() {
+    let send = "s = socket.socket(type=socket.SOCK_DGRAM); s.bind(('', 7005)); [s.sendto(bytes(1000), ('$FAR', 9)) for _ in range(20)]";
+    let first = format!("weir run --rate 8kbit -p 7005/udp -- python3 -c \"import socket; {send}\"");
+    Scene::new().host(&format!("{first}; weir run -p 7005/udp -- echo free")).prints("free");
+}
+
+#[test]
+fn clients_that_the_guest_does_not_accept_leave_it_its_own_connections() {
+    let scene = Scene::new();
+    let listen = "import os, socket; s = socket.create_server(('', 7001), backlog=1); s.set_inheritable(True); os.execvp('peer.py', ['peer.py'])";
+    let mut guest = scene.host(&format!("ulimit -n 1024; exec weir run -- python3 -c \"{listen}\"")).peer();
+    scene.far("for _ in {1..700}; do : <>/dev/tcp/$HOST/7001; done").run();
+    let mut server = scene.server_for(&mut guest);
+    guest.talks_with(&mut server);
+    let connecting: u32 = scene.host("weir flows | grep -c connecting").run().parse().unwrap();
+    assert!((1..=64).contains(&connecting), "{connecting}");
+    assert_eq!(guest.exits().stderr, "");
+}

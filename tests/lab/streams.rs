@@ -284,3 +284,13 @@ fn curl_downloads_a_file_intact() {
         scene.host(&format!("$WEIR curl -fsSgO http://{site}/big.iso; cmp big.iso /tmp/big.iso")).prints("");
     });
 }
+
+#[test]
+fn a_connect_that_the_guest_gives_up_is_given_up_on_the_host_too() {
+    let scene = Scene::new();
+    scene.far_firewall("tcp dport 7000 drop");
+    let give_up = "timeout 0.3 bash -c ': <>/dev/tcp/$FAR/7000' || weir flows | grep -c connecting";
+    let mut guest = scene.host(&format!("exec weir run -- bash -c \"{give_up}; exec cat\"")).start();
+    guest.ends_with("1");
+    crate::scene::eventually("the host stops connecting", || scene.host("ss -Htn state syn-sent").run().is_empty());
+}

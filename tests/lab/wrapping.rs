@@ -364,3 +364,21 @@ fn a_nested_guest_has_the_network_and_localhost_both_ways() {
         guest.talks_with(&mut neighbour);
     });
 }
+
+#[test]
+fn a_shell_that_suspends_itself_gives_the_terminal_back_until_fg() {
+    as_native(|scene| {
+        let mut terminal = terminal(scene);
+        terminal.does("type PS1='inner'\\> $WEIR bash --norc --noediting");
+        terminal.does("see inner>");
+        terminal.does("type suspend");
+        terminal.does("see Stopped");
+        terminal.does("see prompt>");
+        terminal.does("type fg");
+        terminal.does("see inner>");
+        terminal.does("type exit 7");
+        terminal.does("see prompt>");
+        terminal.does("type echo status $?");
+        terminal.does("see status 7");
+    });
+}

@@ -54,7 +54,7 @@ impl FromStr for Rate {
             return Ok(Rate(None));
         }
         let (number, unit) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
-        if number.matches('.').count() > 1 || scaled(number, 1).is_none() {
+        if number.matches('.').count() > 1 || scaled(number, u64::MAX).is_none_or(|value| value == 0) {
             return Err(format!("a rate starts with a positive number; {EXAMPLES}"));
         }
         let unit = unit.trim_start();
@@ -63,6 +63,7 @@ impl FromStr for Rate {
         let Some(bits) = bits_in(rest, prefix) else {
             return Err(if ["", "b", "bps", "/s"].contains(&rest.to_ascii_lowercase().as_str()) {
                 let lower = prefix.to_ascii_lowercase();
+                let prefix = prefix.replace('m', "M").replace('g', "G").replace('t', "T");
                 format!("bits or bytes? write {number}{lower}bit for bits or {number}{prefix}B/s for bytes per second")
             } else {
                 format!("unknown unit; {EXAMPLES}")
@@ -113,7 +114,7 @@ mod tests {
     #[test]
     fn an_ambiguous_rate_shows_both_readings() {
         for (text, bits, bytes) in
-            [("5", "5bit", "5B/s"), ("5M", "5mbit", "5MB/s"), ("5MBPS", "5mbit", "5MB/s"), ("5mb", "5mbit", "5mB/s")]
+            [("5", "5bit", "5B/s"), ("5M", "5mbit", "5MB/s"), ("5MBPS", "5mbit", "5MB/s"), ("5mb", "5mbit", "5MB/s")]
         {
             let error = text.parse::<Rate>().unwrap_err();
             assert!(error.contains(bits) && error.contains(bytes), "{error}");

@@ -21,7 +21,7 @@ pub struct Settings {
     pub supervised: bool,
     /// The guest's interface, which has the index of the host's that it stands for.
     pub link_index: u32,
-    /// Builds with debug assertions crash on any stream to this port, for tests.
+    /// Builds with debug assertions crash on reading any stream from this port, for tests.
     pub fatal_port: Option<u16>,
 }
 

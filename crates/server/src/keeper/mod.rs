@@ -23,6 +23,8 @@ const TICK: u64 = 500 * MILLISECOND;
 const HUNG_AFTER_TICKS: u32 = 4;
 /// In the order in which they start. Until there is a spare, the keeper's death is the server's.
 const CHILDREN: [Role; 4] = [Role::Spare, Role::Worker, Role::Controller, Role::Porter];
+/// The signals that a process brings upon itself.
+const FAULTS: [i32; 5] = [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE, libc::SIGSYS];
 /// What [`check`] prints if it can take over.
 pub(crate) const COMPATIBLE: &str = "compatible";
 
@@ -50,7 +52,9 @@ pub fn run(socket: String) -> Result<(), String> {
         log.write(&panic.to_string().replace('\n', " "));
         process::exit(101);
     }));
-    signal::ignore(libc::SIGCHLD, false);
+    for number in FAULTS.into_iter().chain([libc::SIGCHLD]) {
+        signal::ignore(number, false);
+    }
     grow_table();
     let (upgraded, old_spare) = (roster.pid(Role::Keeper) != 0, roster.pid(Role::Spare));
     let mut keeper = Keeper::new(Shared { state, roster, socket: socket.leak() });
@@ -184,7 +188,11 @@ impl Keeper {
                 Status::Exited(code) => format!("failed with status {code}"),
                 Status::Killed(number) => format!("was killed by signal {number}"),
             };
-            let faulted = hung || status != Status::Killed(libc::SIGKILL);
+            let faulted = match status {
+                Status::Killed(libc::SIGKILL) => hung && !child.stopped,
+                Status::Killed(number) => FAULTS.contains(&number),
+                _ => true,
+            };
             roster.log.write(&format!("the {} {fate}; starting another", child.role.name()));
             if child.role == Role::Worker {
                 roster.faulted.set(faulted);
@@ -248,6 +256,9 @@ fn spawn(role: Role, shared: Shared, keeper: i32) -> netweir_sys::Result<i32> {
         // Before the check, so that a spare that takes over knows whom to wait for.
         shared.roster.set_pid(role, std::process::id().cast_signed());
         name_process(role.name());
+        if role != Role::Spare {
+            signal::Set::of(&[libc::SIGPIPE]).block_only();
+        }
         let result = match role {
             Role::Spare => return stand_by(shared, keeper),
             _ if !process::follow(keeper, libc::SIGKILL) => return 1,

@@ -59,6 +59,8 @@ pub struct State {
 pub struct Journal {
     /// The flow at hand, plus one.
     pub flow: Cell<u32>,
+    /// An order is being carried out.
+    pub obeying: Flag,
     /// The listener's token while a socket is accepted but not yet in a record.
     pub accepting: Cell<u64>,
     pub events: [Cell<Event>; 128],

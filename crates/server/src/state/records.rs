@@ -51,7 +51,7 @@ pub struct Flow {
     pub short_turns: Cell<u8>,
     /// Turns in which the host socket ran dry before the rate did.
     pub dry_turns: Cell<u8>,
-    /// Workers in a row that died of this flow.
+    /// Workers that have lately died of this flow.
     pub strikes: Cell<u8>,
     /// The shelf has a copy of the guest's socket, whose epoll entry can no longer be changed.
     pub on_shelf: Flag,
@@ -77,6 +77,9 @@ pub struct Flow {
     pub held: Cell<[u8; 60]>,
     /// When the current wait began.
     pub since: Cell<u64>,
+    /// When the guest last sent its SYN.
+    pub last_syn: Cell<u64>,
+    pub last_strike: Cell<u64>,
     /// How much had been delivered at that time.
     pub delivered: Cell<u64>,
 }

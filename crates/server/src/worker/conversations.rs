@@ -163,7 +163,7 @@ impl Worker {
     fn end_conversation(&mut self, id: u32) {
         let talk = &self.state.conversations[id];
         for lane in &mut self.lanes {
-            lane.path.count_drops(lane.backlog.take(id, u64::MAX).len() as u64);
+            lane.path.count_drops(lane.backlog.take(u64::MAX, id, 0).1);
         }
         let total = self.ledger.row(talk.host_key());
         commit(&talk.live, 0);

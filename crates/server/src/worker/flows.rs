@@ -25,12 +25,15 @@ const EDGES: u32 = READING | epoll::OUT | epoll::EDGE;
 pub struct Flows {
     slots: Slots,
     index: FxHashMap<(Endpoint, Endpoint), u32>,
+    /// By port: its clients that were last known to be dialing.
+    dialing: FxHashMap<u32, Vec<u32>>,
 }
 
 impl Flows {
     pub fn new(state: &State) -> Flows {
         let current = state.flows.rows().filter(|(_, flow)| flow.is_live() && !flow.superseded.get());
         Flows {
+            dialing: FxHashMap::default(),
             slots: Slots::scan(&state.flows, Flow::is_live),
             index: current.map(|(id, flow)| (flow.key(), id)).collect(),
         }
@@ -38,6 +41,15 @@ impl Flows {
 
     pub fn live(&self) -> usize {
         self.slots.live()
+    }
+
+    /// A port's clients that the guest has not yet answered.
+    pub fn dialing(&mut self, state: &State, port: u32) -> &mut Vec<u32> {
+        let clients = self.dialing.entry(port).or_default();
+        clients.retain(|&id| state.flows[id].phase.get() == Phase::DIALING);
+        clients.sort_unstable();
+        clients.dedup();
+        clients
     }
 
     pub fn find(&self, guest: Endpoint, remote: Endpoint) -> Option<u32> {
@@ -61,13 +73,16 @@ impl Worker {
     /// Whether there is room for one more flow or port. If not, the refusal is counted.
     pub(super) fn within_quota(&mut self, key: HostKey) -> bool {
         let quota = self.supply.quota();
-        if self.flows.live() + self.ports.live() < quota {
+        // Clients from outside must leave the guest room for connections of its own.
+        let kept = if key.inbound != 0 { quota / 16 } else { 0 };
+        let open = self.flows.live() + self.ports.live();
+        if open + kept < quota {
             return true;
         }
         add(&self.state.counters.refused_over_quota, 1);
         add(&self.ledger.row(key).refused, 1);
         let message = format!(
-            "refusing new connections: the command has {quota} connections and ports open; close some, or raise `ulimit -Hn`"
+            "refusing new connections: the command has {open} connections and ports open; close some, or raise `ulimit -Hn`"
         );
         self.tell_once(Notice::Quota, &message);
         false
@@ -97,6 +112,7 @@ impl Worker {
         flow.local.set(local);
         flow.inbound.set(inbound);
         flow.since.set(self.now);
+        flow.last_syn.set(self.now);
         flow.delivered.set(0);
         Some(id)
     }
@@ -194,6 +210,11 @@ impl Worker {
                 Phase::ADMITTING if self.now < flow.since.get() + ADMISSION_TIME && !gone => self.sweep_soon(),
                 Phase::ADMITTING => self.reset(id),
                 _ if gone => self.reset(id),
+                Phase::DIALING if flow.stream.is_broken() && self.now > flow.since.get() + SWEEP_INTERVAL => {
+                    self.reset(id)
+                }
+                Phase::CONNECTING if self.now > next_syn_overdue(flow) => self.reset(id),
+                Phase::CONNECTING | Phase::DIALING => self.sweep_soon(),
                 _ => {}
             }
         }
@@ -253,4 +274,11 @@ impl Worker {
         self.meter.within(Layer::Guest, || flow.socket(Side::Guest).close());
         self.meter.within(Layer::Uplink, || flow.socket(Side::Host).close());
     }
+}
+
+/// A guest that closes a connecting socket says nothing: it just stops repeating its SYN.
+/// Each gap is at most a second longer than all the time before it.
+fn next_syn_overdue(flow: &Flow) -> u64 {
+    let gap = flow.last_syn.get().saturating_sub(flow.since.get()) + SECOND;
+    flow.last_syn.get() + gap + gap / 2
 }

@@ -11,13 +11,28 @@ use std::net::SocketAddr;
 
 /// Connections accepted before other work has its turn.
 const ACCEPTS_AT_ONCE: usize = 16;
+/// Clients of one port that may wait for room in the guest's backlog. Others wait in the host's.
+const MOST_DIALING: usize = 64;
+const PAUSE: u64 = 20 * netweir_tree::MILLISECOND;
 
 impl Worker {
     pub(super) fn accept_at_port(&mut self, port: u32) {
         for _ in 0..ACCEPTS_AT_ONCE {
             let listener = self.state.ports[port].socket.get();
+            if self.flows.dialing(self.state, port).len() >= MOST_DIALING {
+                super::EPOLL.remove(listener);
+                return self.timers.set(self.now + PAUSE, super::timers::Timer::Accept(port));
+            }
             let Some((socket, client)) = self.accept(listener, Token::Port(port), Layer::Uplink) else { break };
             self.receive_client(port, socket, client);
+        }
+    }
+
+    /// Asks for a TCP port's clients, if it listens.
+    pub(super) fn watch_port(&self, id: u32) {
+        let port = &self.state.ports[id];
+        if port.is_live() && port.listening.get() && port.socket.get().is_some() {
+            let _ = super::EPOLL.add(port.socket.get(), epoll::IN, Token::Port(id).pack());
         }
     }
 
@@ -33,6 +48,7 @@ impl Worker {
         if let Some(id) = id {
             self.state.flows[id].sockets[Side::Host as usize].set(socket);
             self.begin(id, Phase::DIALING);
+            self.flows.dialing(self.state, port).push(id);
         } else {
             socket.close();
         }

@@ -16,11 +16,16 @@ impl Worker {
         // One that cannot be read is from before an upgrade, and nobody waits for its answer.
         if let Ok((number, order)) = serde_json::from_slice::<(u64, Order)>(&buffer[..size]) {
             let lends_watcher = matches!(order, Order::Watcher);
-            let answer: Answer = (number, self.carry_out(order, number).map_err(|errno| errno.raw_os_error()));
+            // One that the last worker died of is refused, or every worker would.
+            let fatal = self.state.journal.obeying.get() && self.roster.faulted.is_set();
+            self.state.journal.obeying.set(true);
+            let result = if fatal { Err(netweir_sys::Errno::IO) } else { self.carry_out(order, number) };
+            let answer: Answer = (number, result.map_err(|errno| errno.raw_os_error()));
             let watcher = Some(self.state.watcher.get()).filter(|watcher| lends_watcher && watcher.is_some());
             let _ = passing::send(fixed::ORDERS, &serde_json::to_vec(&answer).unwrap_or_default(), watcher.as_slice());
         }
         let _ = fixed::ORDERS.receive(&mut [], libc::MSG_DONTWAIT);
+        self.state.journal.obeying.set(false);
     }
 
     fn carry_out(&mut self, order: Order, number: u64) -> Result<Done> {

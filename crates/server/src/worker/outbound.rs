@@ -63,7 +63,7 @@ impl Worker {
                     flow.hold(header);
                     return self.admit(id);
                 }
-                (_, true) => return,
+                (_, true) => return flow.last_syn.set(self.now),
                 // The older connection may still have bytes to deliver.
                 (Phase::OPEN, false) => self.unindex_flow(id),
                 (_, false) => self.reset(id),

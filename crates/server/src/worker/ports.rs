@@ -11,7 +11,6 @@ use netweir_sys::{Errno, Fd, Result, epoll};
 use rustc_hash::FxHashMap;
 use std::net::{IpAddr, SocketAddr};
 
-/// The guest's own backlog decides how fast we pass connections on.
 const BACKLOG: i32 = 4096;
 
 pub struct Ports {
@@ -239,8 +238,8 @@ impl Worker {
                 }
             } else if port.listening.get() {
                 EPOLL.remove(socket);
-                let _ = socket.shutdown(libc::SHUT_RD).and_then(|()| reuse_address(socket, false));
                 port.listening.set(false);
+                let _ = socket.shutdown(libc::SHUT_RD).and_then(|()| reuse_address(socket, false));
             }
         }
     }
@@ -251,9 +250,9 @@ impl Worker {
         if socket.is_some() && !port.listening.get() {
             self.pacing.prepare_host(socket);
             socket.listen(BACKLOG)?;
-            let _ = EPOLL.add(socket, epoll::IN, Token::Port(id).pack());
         }
         port.listening.set(true);
+        self.watch_port(id);
         Ok(())
     }
 

@@ -13,8 +13,9 @@ use netweir_flow::stream::Side;
 use netweir_sys::{Fd, TcpInfo, epoll};
 use netweir_wire::Device;
 
-/// A flow that this many workers in a row have died of is reset.
+/// A flow that this many workers have died of, each this soon after the last, is reset.
 const STRIKES: u8 = 3;
+const STRIKE_MEMORY: u64 = 10 * netweir_tree::SECOND;
 /// A socket that was just accepted has the lowest free number, so at most this far above the others.
 const ORPHAN_RANGE: i32 = 256;
 
@@ -83,7 +84,8 @@ impl Worker {
     fn repair_stream(&mut self, id: u32) {
         let flow = &self.state.flows[id];
         if self.roster.faulted.is_set() {
-            flow.strikes.set(flow.strikes.get().saturating_add(1));
+            let lately = self.now < flow.last_strike.replace(self.now) + STRIKE_MEMORY;
+            flow.strikes.set(if lately { flow.strikes.get().saturating_add(1) } else { 1 });
             if flow.strikes.get() >= STRIKES {
                 let (guest, remote) = (flow.guest.get().address(), flow.remote.get().address());
                 self.roster.tell(&format!("reset the connection from {guest} to {remote}: it crashed the worker {STRIKES} times; please report this"));
@@ -155,7 +157,8 @@ impl Worker {
 
     fn resume_ports(&mut self) {
         self.close_watched();
-        for (_, port) in self.state.ports.rows() {
+        for (id, port) in self.state.ports.rows() {
+            self.watch_port(id);
             match port.origin.get() {
                 Origin::PUBLISHED => self.match_published(port.guest.get().port()),
                 origin if origin.is_mapping() => self.sweep_mappings_soon(),

@@ -61,7 +61,8 @@ impl Worker {
 
     fn conversation_turn(&mut self, conversation: u32, direction: Direction, bytes: u64) {
         let lane = &mut self.lanes[direction];
-        let taken = lane.backlog.take(conversation, bytes);
+        let (taken, stale) = lane.backlog.take(self.now, conversation, bytes);
+        lane.path.count_drops(stale);
         if lane.backlog.holds(conversation) {
             lane.turns.again(Waiter::Conversation(conversation));
         }
@@ -75,7 +76,7 @@ impl Worker {
         let Some(rate) = lane.path.rate() else { return self.transmit(direction, datagrams) };
         self.meter.enter(Layer::Tree);
         for datagram in datagrams {
-            match lane.backlog.push(datagram, rate) {
+            match lane.backlog.push(self.now, datagram, rate) {
                 Queued::First => lane.turns.wake(Waiter::Conversation(datagram.conversation)),
                 Queued::Behind => {}
                 Queued::Dropped => {

@@ -39,6 +39,7 @@ impl Worker {
         match (flow.phase.get(), side) {
             (Phase::OPEN, _) => self.advance(id),
             (Phase::CONNECTING, Side::Host) => self.host_answered(id, flags),
+
             (Phase::DIALING, Side::Guest) => self.guest_answered(id, flags),
             _ => {}
         }
@@ -79,12 +80,15 @@ impl Worker {
         let flow = &self.state.flows[id];
         let (half, direction) = (flow.stream.from(from), from.direction());
         #[cfg(debug_assertions)]
-        assert_ne!(Some(flow.remote.get().port()), self.settings.fatal_port, "a stream reached the fatal port");
+        assert!(
+            from == Side::Guest || Some(flow.remote.get().port()) != self.settings.fatal_port,
+            "a stream came from the fatal port"
+        );
         let unusual = half.hung_up.get() || half.saw_urgent.get() || flow.stream.is_broken();
         let reminded = flow.level.get() && !unusual;
         let pause = flow.stream.pump(&mut self.splicer(flow), from, budget, reminded);
         let moved = self.charge_stream(flow, from);
-        flow.strikes.set(0);
+
         self.sleep.tempo.saw_stream(id, moved);
         if from == Side::Host && budget > 0 {
             let read = half.taken.get() - moved..half.taken.get();

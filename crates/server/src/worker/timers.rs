@@ -6,7 +6,12 @@ use std::collections::BinaryHeap;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Timer {
-    Flow { flow: u32, generation: u32 },
+    Flow {
+        flow: u32,
+        generation: u32,
+    },
+    /// A port whose clients were left waiting.
+    Accept(u32),
     SweepFlows,
     SweepMappings,
 }
@@ -32,7 +37,7 @@ impl Timers {
 
     fn sweep_flag(&mut self, timer: Timer) -> Option<&mut bool> {
         match timer {
-            Timer::Flow { .. } => None,
+            Timer::Flow { .. } | Timer::Accept(_) => None,
             Timer::SweepFlows => Some(&mut self.sweeping[0]),
             Timer::SweepMappings => Some(&mut self.sweeping[1]),
         }
@@ -53,6 +58,7 @@ impl Worker {
         while let Some(timer) = self.timers.take_due(self.now) {
             match timer {
                 Timer::Flow { flow, generation } => self.flow_timer(flow, generation),
+                Timer::Accept(port) => self.watch_port(port),
                 Timer::SweepFlows => self.sweep_flows(),
                 Timer::SweepMappings => self.sweep_mappings(false),
             }
