@@ -3,8 +3,10 @@
 //! `scene` is the vocabulary; each other module is a topic. See docs/testing.md.
 
 mod scene;
+mod server;
 
 mod accounts;
+mod control;
 mod datagrams;
 mod hints;
 mod host_changes;
@@ -12,7 +14,10 @@ mod localhost;
 mod names;
 mod publish;
 mod rates;
+mod recovery;
 mod refusals;
+mod soak;
 mod streams;
 mod way_out;
+mod worker;
 mod wrapping;
