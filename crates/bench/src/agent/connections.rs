@@ -6,6 +6,7 @@ use anyhow::{Context, Result, ensure};
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::process::{Pid, Signal, kill_process};
+use std::borrow::Borrow;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::ops::ControlFlow;
@@ -112,21 +113,28 @@ impl Connections {
     }
 
     /// The kill is sent from here so that no other process's latency is in the figure.
-    pub fn sweep(&self, kill: Option<i32>, until: f64) -> Result<f64> {
-        let poller = poller(&self.streams, EventFlags::IN)?;
+    pub fn sweep(&self, count: usize, kill: Option<i32>, until: f64) -> Result<f64> {
+        let sample: Vec<_> = spread_over(self.streams.len(), count).map(|index| &self.streams[index]).collect();
+        let poller = poller(&sample, EventFlags::IN)?;
         let start = clock::now();
         if let Some(pid) = kill {
             let pid = Pid::from_raw(pid.max(0)).context("no valid process to kill")?;
             kill_process(pid, Signal::KILL).context("cannot kill the worker")?;
         }
-        echo(&self.streams, &poller, until)?;
+        echo(&sample, &poller, until)?;
         Ok(clock::now() - start)
     }
 }
 
+/// Up to `count` evenly spaced indexes below `length`, from the first to the last.
+fn spread_over(length: usize, count: usize) -> impl Iterator<Item = usize> {
+    let count = count.min(length);
+    (0..count).map(move |step| step * (length - 1) / (count - 1).max(1))
+}
+
 /// Sends a byte on each stream and waits for all to come back.
-fn echo(streams: &[TcpStream], poller: &OwnedFd, until: f64) -> Result<()> {
-    for mut stream in streams {
+fn echo(streams: &[impl Borrow<TcpStream>], poller: &OwnedFd, until: f64) -> Result<()> {
+    for mut stream in streams.iter().map(Borrow::borrow) {
         stream.write_all(b"x").context("a connection broke")?;
     }
     let mut waiting = streams.len();
@@ -138,16 +146,16 @@ fn echo(streams: &[TcpStream], poller: &OwnedFd, until: f64) -> Result<()> {
     Ok(())
 }
 
-fn poller(streams: &[TcpStream], interest: EventFlags) -> Result<OwnedFd> {
+fn poller(streams: &[impl Borrow<TcpStream>], interest: EventFlags) -> Result<OwnedFd> {
     let poller = epoll::create(CreateFlags::CLOEXEC)?;
     for (index, stream) in (0..).zip(streams) {
-        epoll::add(&poller, stream, EventData::new_u64(index), interest)?;
+        epoll::add(&poller, stream.borrow(), EventData::new_u64(index), interest)?;
     }
     Ok(poller)
 }
 
 fn when_ready(
-    streams: &[TcpStream],
+    streams: &[impl Borrow<TcpStream>],
     poller: &OwnedFd,
     until: f64,
     mut act: impl FnMut(&TcpStream) -> Result<ControlFlow<()>>,
@@ -156,7 +164,7 @@ fn when_ready(
     while let Some(timeout) = clock::timeout(until) {
         epoll::wait(poller, spare_capacity(&mut events), Some(&timeout))?;
         for event in events.drain(..) {
-            let stream = &streams[usize::try_from(event.data.u64())?];
+            let stream = streams[usize::try_from(event.data.u64())?].borrow();
             if act(stream).context("a connection broke")?.is_break() {
                 return Ok(());
             }
@@ -176,5 +184,19 @@ pub fn unless_blocked<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(error) if error.kind() == ErrorKind::WouldBlock => Ok(None),
         other => other.map(Some),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::spread_over;
+
+    #[test]
+    fn a_sample_reaches_both_ends_and_repeats_nothing() {
+        assert!(spread_over(10, 4).eq([0, 3, 6, 9]));
+        assert!(spread_over(3, 100).eq([0, 1, 2]));
+        assert!(spread_over(1, 100).eq([0]));
+        assert_eq!(spread_over(0, 100).count(), 0);
+        assert_eq!(spread_over(10_000, 100).last(), Some(9_999));
     }
 }

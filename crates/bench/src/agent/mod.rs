@@ -69,9 +69,10 @@ pub enum Request {
     Receive {
         until: f64,
     },
-    /// Has a byte echoed on each connection, after killing a process if one is named. Answers with
-    /// the seconds until the last came back.
+    /// Has a byte echoed on `count` of the connections, evenly spread, after killing a process if one
+    /// is named. Answers with the seconds until the last came back.
     Sweep {
+        count: usize,
         kill: Option<i32>,
         until: f64,
     },
@@ -147,7 +148,7 @@ impl Agent {
             Request::Accept { count, until } => to_value(connections.accept(count, until)?),
             Request::Send { until } => to_value(connections.send(until)?),
             Request::Receive { until } => to_value(connections.receive(until)?),
-            Request::Sweep { kill, until } => to_value(connections.sweep(kill, until)?),
+            Request::Sweep { count, kill, until } => to_value(connections.sweep(count, kill, until)?),
             Request::Touch { until } => to_value(connections.touch(until)?),
             Request::Bind { address } => to_value(datagrams.bind(address)?),
             Request::Greet { server } => to_value(datagrams.greet(server)?),

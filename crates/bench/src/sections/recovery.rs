@@ -16,6 +16,8 @@ use serde::Serialize;
 use serde_json::{Value, json};
 
 const FEW: usize = 100;
+/// Sweeping thousands takes longer than the target even natively, which would hide the pause.
+const SAMPLE: usize = 100;
 const MOST_MS_FOR_FEW: f64 = 20.0;
 const MOST_MS_FOR_MANY: f64 = 200.0;
 const CONNECT_LIMIT: f64 = 40.0;
@@ -28,6 +30,9 @@ struct Trial {
     undisturbed_ms: f64,
     /// Nothing where there is no worker.
     after_kill_ms: Option<f64>,
+    /// The same two, with a byte on every connection.
+    all_undisturbed_ms: f64,
+    all_after_kill_ms: Option<f64>,
 }
 
 #[derive(Serialize)]
@@ -67,42 +72,54 @@ pub fn run(field: &Field, options: &Options) -> Result<Report> {
         "added, ms",
         "target, ms",
         "verdict",
+        "all, without a kill, ms",
+        "all, after `kill -9`, ms",
     ]);
     for row in &mut rows {
         row.verdict = row.judge();
         table.row(row.cells());
     }
     let markdown = format!(
-        "## Recovery\n\nThe time until every connection has echoed a byte, from the moment that the worker is killed. Medians\n\
+        "## Recovery\n\nThe time from killing the worker until {SAMPLE} of the open connections have each echoed a byte. They\n\
+         are spread evenly from the first to the last. The last two columns send a byte on all of them. Medians\n\
          of {} rounds, with the lowest and highest in brackets.\n\n{table}",
         options.rounds,
     );
     Ok(Report { markdown, json: json!(rows) })
 }
 
-/// Each kill meets a new server, since restarts back off.
+/// Each trial has a new server. Its two kills are too far apart for restarts to back off.
 fn trial(field: &Field, contender: &Contender, count: usize) -> Result<Trial> {
     let mut testbed = Testbed::new(field)?;
     let server = testbed.serve(Service::Echo)?;
     let mut guest = testbed.guest(contender)?;
     let opened: usize = guest.ask(Request::Connect { server, count, until: clock::now() + CONNECT_LIMIT })?;
     ensure!(opened == count, "only {opened} of {count} connections opened");
-    let mut sweep = |kill| {
+    let mut sweep = |count, kill| {
         clock::sleep(REST);
-        guest.ask::<f64>(Request::Sweep { kill, until: clock::now() + SWEEP_LIMIT }).map(|seconds| seconds * 1e3)
+        guest.ask::<f64>(Request::Sweep { count, kill, until: clock::now() + SWEEP_LIMIT }).map(|seconds| seconds * 1e3)
     };
-    sweep(None).context("warming up")?;
-    let undisturbed_ms = sweep(None)?;
+    sweep(count, None).context("warming up")?;
+    let undisturbed_ms = sweep(SAMPLE, None)?;
+    let all_undisturbed_ms = sweep(count, None)?;
     let Some(weir) = contender.weir_program() else {
-        return Ok(Trial { undisturbed_ms, after_kill_ms: None });
+        return Ok(Trial { undisturbed_ms, after_kill_ms: None, all_undisturbed_ms, all_after_kill_ms: None });
     };
 
     let mut user = testbed.guest(&Contender::native())?;
-    let worker = worker_pid(&mut user, weir)?;
-    let after_kill_ms = Some(sweep(Some(worker)).context("after the kill")?);
-    clock::sleep(REST);
-    ensure!(worker_pid(&mut user, weir)? != worker, "`weir ls` still shows the worker that was killed");
-    Ok(Trial { undisturbed_ms, after_kill_ms })
+    let mut after_kill = |count| {
+        let worker = worker_pid(&mut user, weir)?;
+        let milliseconds = sweep(count, Some(worker)).context("after the kill")?;
+        clock::sleep(REST);
+        ensure!(worker_pid(&mut user, weir)? != worker, "`weir ls` still shows the worker that was killed");
+        Ok(Some(milliseconds))
+    };
+    Ok(Trial {
+        undisturbed_ms,
+        after_kill_ms: after_kill(SAMPLE)?,
+        all_undisturbed_ms,
+        all_after_kill_ms: after_kill(count)?,
+    })
 }
 
 fn worker_pid(user: &mut Session, weir: &str) -> Result<i32> {
@@ -139,7 +156,7 @@ impl Row<'_> {
         Some(if too_coarse { Verdict::Unresolved } else { Verdict::of_bound(within(|trial| trial.after_kill_ms)?) })
     }
 
-    fn cells(&self) -> [String; 7] {
+    fn cells(&self) -> [String; 9] {
         [
             self.connections.to_string(),
             self.contender.into(),
@@ -151,6 +168,8 @@ impl Row<'_> {
                 Some(error) => format!("fails: {error}"),
                 None => self.verdict.map_or(NONE, Verdict::text).into(),
             },
+            self.summary(|trial| Some(trial.all_undisturbed_ms)).map_or(NONE.into(), spread),
+            self.summary(|trial| trial.all_after_kill_ms).map_or(NONE.into(), spread),
         ]
     }
 }
