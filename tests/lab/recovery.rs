@@ -1,5 +1,7 @@
 //! What survives one fault, and what happens when the server cannot go on.
 
+use std::fs::File;
+use std::os::unix::fs::FileExt;
 use std::thread::sleep;
 use std::time::Duration;
 
@@ -8,6 +10,8 @@ use serde_json::json;
 
 use crate::scene::{Scene, assert_one_message, eventually, in_both_families};
 use crate::server::{LogOnFailure, parse};
+
+const STATE_VERSION_OFFSET: u64 = 8;
 
 #[test]
 fn a_connection_that_is_still_opening_survives() {
@@ -240,7 +244,8 @@ fn a_binary_that_cannot_read_the_state_is_refused_and_the_old_one_serves() {
     let scene = Scene::new();
     let ((mut guest, mut server), mut havoc) = (scene.connection(), scene.havoc());
     let worker = havoc.ask("pid worker");
-    havoc.does("set_state_version 99");
+    let state = scene.lab.path(format!("/proc/{}/fd/3", havoc.ask("pid keeper")));
+    File::options().write(true).open(state).unwrap().write_all_at(&99u32.to_ne_bytes(), STATE_VERSION_OFFSET).unwrap();
     let upgrade = scene.host("weir upgrade").outcome();
     assert_eq!(upgrade.status.code(), Some(1), "{upgrade:#?}");
     assert_one_message(&upgrade, "has version 99, and this binary reads version ");

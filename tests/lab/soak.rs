@@ -1,5 +1,7 @@
 //! Many kills and upgrades of a busy server. `scripts/soak` runs these at length.
 
+use std::fs;
+
 use crate::rates::Ceiling;
 use crate::scene::{Peer, Scene, in_both_families};
 use crate::server::{LogOnFailure, setting};
@@ -88,7 +90,9 @@ fn streams_survive_upgrades_between_two_builds() {
     let mut havoc = scene.havoc();
     let mut load = Load::start(&scene, "", WINDOW);
     for (_, binary) in (0..faults()).zip(["a/weir", "b/weir"].iter().cycle()) {
-        havoc.answers(&format!("upgrade {binary}"), binary);
+        havoc.does(&format!("upgrade {binary}"));
+        let running = fs::read_link(scene.lab.path(format!("/proc/{}/exe", havoc.ask("pid keeper")))).unwrap();
+        assert!(running.ends_with(binary), "the keeper runs {running:?}, not {binary}");
     }
     load.ends_intact(&scene);
     let status = scene.status();

@@ -7,14 +7,12 @@ import os
 import random
 import signal
 import socket
-import struct
 import subprocess
 import sys
 import time
 
 ROLES = ["keeper", "spare", "worker", "controller", "porter"]
 PATIENCE = 20
-STATE_VERSION_OFFSET = 8
 
 
 def until(what, attempt):
@@ -117,15 +115,9 @@ class Havoc:
             kill(pid)
 
     def upgrade(self, binary):
-        """Answers with the file that the keeper then runs."""
         self._pids()
         self.pause()
         subprocess.run([binary, "upgrade"], check=True, stdout=subprocess.DEVNULL)
-        return os.path.relpath(os.readlink(f"/proc/{self.pid('keeper')}/exe"))
-
-    def set_state_version(self, version):
-        with open(f"/proc/{self.pid('keeper')}/fd/3", "r+b") as state:
-            os.pwrite(state.fileno(), struct.pack("I", int(version)), STATE_VERSION_OFFSET)
 
     def request(self, *words):
         """Sends the words, with backslash escapes, to the control socket."""
