@@ -72,16 +72,17 @@ fn flows_shows_each_conversation_with_its_payload() {
 }
 
 #[test]
-fn stats_count_payload_exactly_and_copies_only_for_udp() {
+fn stats_count_payload_exactly_and_bulk_tcp_is_not_copied() {
     let scene = Scene::new();
     let (mut guest, mut server) = scene.connection();
-    // The SYN is read as a frame.
-    let handshake = scene.stats()["copied_bytes"].as_u64().unwrap();
+
     guest.pours_into(&mut server, 1_000_000);
     server.pours_into(&mut guest, 2_000_000);
     eventually("the streams are counted", || scene.stats()["bytes"] == 3_000_000);
     let stats = scene.stats();
-    assert_eq!(stats["copied_bytes"], handshake, "{stats:#}");
+    // Only a run of short messages is copied.
+    assert!(stats["copied_bytes"].as_u64().unwrap() < 300_000, "{stats:#}");
+    let copied = stats["copied_bytes"].as_u64().unwrap();
     assert_eq!(stats["connections"], 1, "{stats:#}");
     assert!(stats["per_megabyte"]["system_calls"].as_f64().unwrap() > 0.0, "{stats:#}");
 
@@ -90,7 +91,7 @@ fn stats_count_payload_exactly_and_copies_only_for_udp() {
     guest.does("sendto $FAR 7001 hello");
     server.answers("recvfrom", "hello from $HOST");
     eventually("the datagram is counted", || scene.stats()["bytes"] == 3_000_005);
-    assert!(scene.stats()["copied_bytes"].as_u64().unwrap() >= handshake + 10);
+    assert!(scene.stats()["copied_bytes"].as_u64().unwrap() >= copied + 10);
     let text = scene.host("weir stats").run();
     assert!(text.contains("system calls") && !text.contains("LAYER"), "{text}");
 }

@@ -226,10 +226,13 @@ fn a_flow_that_keeps_crashing_the_worker_is_reset_and_others_live() {
     guest.does("connect_crowd $REMOTE 7000 3");
     server.does("accept_crowd 3");
     fatal.does("listen $REMOTE 7666");
-    // The reset may come at any of these steps.
-    let answers = ["connect $REMOTE 7666", "send poison", "recv"].map(|step| guest.ask(step));
-    assert_eq!(answers.iter().find(|answer| *answer != "ok").unwrap(), "ECONNRESET");
+
+    guest.does("connect $REMOTE 7666");
     fatal.answers("accept", "$HOST");
+    guest.does("send fine");
+    fatal.answers("recv", "fine");
+    fatal.does("send poison");
+    guest.answers("recv", "ECONNRESET");
     fatal.answers("recv", "ECONNRESET");
 
     server.begins("echo_crowd");

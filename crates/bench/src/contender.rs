@@ -94,7 +94,7 @@ impl Field {
         let peers = if options.no_peers { Vec::new() } else { peers(&options.pasta)? };
         let mut field = Self { peers, weirs: Vec::new(), binaries: Vec::new() };
         if options.weir.is_empty() {
-            field.add_weir("weir", &std::env::current_exe()?.with_file_name("weir"))?;
+            field.add_weir("weir", &std::env::current_exe()?.with_file_name("../weir").canonicalize()?)?;
         }
         for argument in &options.weir {
             let unnamed = if options.weir.len() == 1 { "weir" } else { argument };

@@ -20,6 +20,7 @@ pub mod process;
 pub mod signal;
 mod socket;
 mod tcp;
+pub mod tray;
 
 pub use fd::{Fd, calls, close_range, pipe, splice};
 pub use rustix::io::{Errno, Result};

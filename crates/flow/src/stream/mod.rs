@@ -1,7 +1,9 @@
 //! One TCP connection as two sockets, joined by splicing through pipes.
 //!
-//! Payload is only ever in a socket or a pipe, or, for an urgent byte, in the
-//! record. So the worker may die between any system call and the store that notes
+//! Payload is only ever in a socket or a pipe (or what the [`Kernel`] offers as one), or,
+//! for an urgent byte, in the record.
+//!
+//! So the worker may die between any system call and the store that notes
 //! its result: [`Stream::recover`] works out from the kernel what happened.
 //!
 //! An end of file is passed on only if a FIN really came. Whatever else ends a

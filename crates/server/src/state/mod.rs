@@ -44,6 +44,7 @@ pub struct State {
     /// The guest's addresses, which are also the host's.
     pub addresses: Table<Cell<Endpoint>, MOST_ADDRESSES>,
     pub pipes: [Cell<[Fd; 2]>; PIPES],
+    pub trays: [netweir_sys::tray::Tray; 8],
     pub doors: [Door; 256],
     pub flows: Table<Flow, MOST_FLOWS>,
     pub ports: Table<Port, 65536>,
@@ -136,7 +137,7 @@ mod tests {
         let rows =
             [size_of::<Flow>(), size_of::<Port>(), size_of::<Conversation>(), size_of::<Host>(), size_of::<Name>()];
         let whole = [offset_of!(State, version), offset_of!(State, vifs), size_of::<State>(), size_of::<Roster>()];
-        assert_eq!((VERSION, rows), (1, [272, 80, 96, 48, 272]));
-        assert_eq!(whole, [8, 6544, 25_968_152, 32_928]);
+        assert_eq!((VERSION, rows), (1, [288, 80, 96, 48, 272]));
+        assert_eq!(whole, [8, 6544, 27_083_288, 32_928]);
     }
 }

@@ -93,6 +93,8 @@ struct Worker {
     fragment_id: u32,
     /// `weir run` is no longer there to ask for a report.
     alone: bool,
+    /// Events are fresh from here on, not replayed.
+    recovered: bool,
 }
 
 pub fn run(shared: Shared) -> Result<(), String> {
@@ -137,6 +139,7 @@ impl Worker {
             refusals: Refusals::default(),
             fragment_id: u32::try_from(now >> 10 & 0xffff_ffff).unwrap_or(0),
             alone: false,
+            recovered: false,
             settings,
         }
     }

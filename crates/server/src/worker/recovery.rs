@@ -55,6 +55,7 @@ impl Worker {
         self.resume_flows();
         self.replay_journal(self.roster.faulted.is_set() && in_hand.is_none());
         self.resume_ports();
+        self.recovered = true;
     }
 
     /// Closes every descriptor that no record owns, but for a socket that was being accepted.

@@ -2,10 +2,10 @@
 
 use super::Worker;
 use super::meter::Meter;
-use super::pipes::Pipes;
+use super::pipes::{Pipes, Vessel};
 use crate::state::{Flow, Layer};
 use netweir_flow::stream::{Kernel, Pause, PipeId, Side, Stop};
-use netweir_sys::{Errno, Fd, Result, splice};
+use netweir_sys::{Errno, Fd, Result, splice, tray};
 use std::cell::Cell;
 
 /// What a writable socket takes even when its unsent bytes are bounded for a rate.
@@ -17,6 +17,9 @@ pub struct Splicer<'a> {
     meter: &'a mut Meter,
     paced: bool,
     by_reference: bool,
+    /// The next read is for a short message that epoll has just reported. So it does not
+    /// begin with an urgent byte, which only `splice` would stop at.
+    pub short: bool,
 }
 
 impl Worker {
@@ -27,6 +30,7 @@ impl Worker {
             meter: &mut self.meter,
             paced: self.pacing.up.is_some(),
             by_reference: self.remedies.splice,
+            short: false,
         }
     }
 }
@@ -67,6 +71,11 @@ impl Splicer<'_> {
 
 impl Kernel for Splicer<'_> {
     fn lease(&mut self, to: Side) -> std::result::Result<(PipeId, usize), Pause> {
+        if std::mem::take(&mut self.short)
+            && let Some(tray) = self.pipes.take_tray()
+        {
+            return Ok((tray, tray::SIZE));
+        }
         let mut room = usize::MAX;
         if !self.pipes.has_roomy() {
             // Asking also makes the kernel tell us when there is room.
@@ -83,26 +92,36 @@ impl Kernel for Splicer<'_> {
     }
 
     fn fill(&mut self, from: Side, pipe: PipeId, most: usize) -> std::result::Result<usize, Stop> {
-        let pipe = self.pipes.ends(pipe)[1];
-        let moved = if self.by_reference {
-            self.on(from, |socket| splice(socket, pipe, most))
-        } else {
-            self.fill_by_copying(from, pipe, most)
+        let moved = match self.pipes.get(pipe) {
+            Vessel::Tray(tray) => {
+                self.on(from, |socket| tray.fill(socket, most)).inspect(|size| self.meter.copied(2 * size))
+            }
+            Vessel::Pipe { write, .. } if self.by_reference => self.on(from, |socket| splice(socket, write, most)),
+            Vessel::Pipe { write, .. } => self.fill_by_copying(from, write, most),
         };
         moved.map_err(stop).inspect(|&size| self.meter.frames(size.min(1), 0))
     }
 
     fn drain(&mut self, pipe: PipeId, to: Side, most: usize) -> std::result::Result<usize, Stop> {
-        let pipe = self.pipes.ends(pipe)[0];
-        self.on(to, |socket| splice(pipe, socket, most)).map_err(stop)
+        let moved = match self.pipes.get(pipe) {
+            Vessel::Tray(tray) => self.on(to, |socket| tray.drain(socket)),
+            Vessel::Pipe { read, .. } => self.on(to, |socket| splice(read, socket, most)),
+        };
+        moved.map_err(stop)
     }
 
     fn discard(&mut self, pipe: PipeId) {
-        while let Ok(1..) = splice(self.pipes.ends(pipe)[0], crate::fixed::NULL, 1 << 30) {}
+        // A tray is cleared when it is next taken.
+        if let Vessel::Pipe { read, .. } = self.pipes.get(pipe) {
+            while let Ok(1..) = splice(read, crate::fixed::NULL, 1 << 30) {}
+        }
     }
 
     fn pipe_size(&mut self, pipe: PipeId) -> usize {
-        self.pipes.ends(pipe)[0].unread().unwrap_or(0)
+        match self.pipes.get(pipe) {
+            Vessel::Tray(tray) => tray.unread(),
+            Vessel::Pipe { read, .. } => read.unread().unwrap_or(0),
+        }
     }
 
     fn shut_down(&mut self, to: Side) {

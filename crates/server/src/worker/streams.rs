@@ -86,7 +86,10 @@ impl Worker {
         );
         let unusual = half.hung_up.get() || half.saw_urgent.get() || flow.stream.is_broken();
         let reminded = flow.level.get() && !unusual;
-        let pause = flow.stream.pump(&mut self.splicer(flow), from, budget, reminded);
+        let short = reminded && self.recovered;
+        let mut kernel = self.splicer(flow);
+        kernel.short = short;
+        let pause = flow.stream.pump(&mut kernel, from, budget, reminded);
         let moved = self.charge_stream(flow, from);
 
         self.sleep.tempo.saw_stream(id, moved);
