@@ -73,6 +73,20 @@ fn streams_survive_kills_of_the_worker() {
 }
 
 #[test]
+fn short_messages_survive_kills_of_the_worker() {
+    let scene = Scene::new();
+    let mut havoc = scene.havoc();
+    let mut load = Load::start(&scene, "", 500);
+    for _ in 0..faults() {
+        havoc.answers("kill worker", "worker");
+    }
+    load.ends_intact(&scene);
+    assert_eq!(scene.status()["restarts"], faults());
+    let stats = scene.stats();
+    assert!(stats["copied_bytes"].as_u64().unwrap() > 500_000, "the trays were hardly used: {stats:#}");
+}
+
+#[test]
 fn streams_survive_kills_of_any_process() {
     let scene = Scene::new();
     let mut havoc = scene.havoc();

@@ -3,5 +3,5 @@
 mod pacing;
 mod sockets;
 
-pub use pacing::Pacing;
+pub use pacing::{Pacing, Turn};
 pub use sockets::{Sockets, prepare_stream, unspecified};

@@ -1,7 +1,7 @@
 //! Sizing sockets' buffers, which are the queues of the real link: so that a rate holds
 //! there too, and so that bulk data stays in the processor's cache.
 
-use netweir_sys::Fd;
+use netweir_sys::{Fd, TcpInfo};
 use std::cell::Cell;
 use std::ops::Range;
 
@@ -23,6 +23,16 @@ const QUEUED: u32 = 5000;
 /// A stream is looked at once it has brought this much, and again at this interval.
 const FIRST_LOOK: u64 = 64 << 10;
 const LOOK_EVERY: u64 = 16 << 20;
+
+/// How a stream's turn ended.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Turn {
+    /// The socket ran out before the budget did.
+    Dry,
+    /// The budget ran out, and many other flows wait for theirs.
+    Crowded,
+    Full,
+}
 
 /// The ceilings that a stream passes, in bits per second.
 #[derive(Clone, Copy)]
@@ -55,30 +65,28 @@ impl Pacing {
         }
     }
 
-    /// For a host socket from which the stream's bytes `read` have just been read, until it was `dry` or not.
+    /// For a host socket from which the stream's bytes `read` have just been read.
     ///
     /// The kernel lets a window grow far beyond need. Under a rate, that growth would
-    /// cross the link on top of the rate.
-    pub fn tune_window(self, socket: Fd, read: Range<u64>, dry: bool, dry_turns: &Cell<u8>) {
-        let unlock = || set_size(socket, libc::SOL_SOCKET, SO_BUF_LOCK, 0);
-        match self.small_window() {
-            Some(_) if read.contains(&0) => set_size(socket, libc::SOL_SOCKET, SO_BUF_LOCK, RECEIVE_LOCK),
-            Some(_) if dry && read.end > 0 && dry_turns.replace(dry_turns.get().saturating_add(1)) == DRY_TURNS => {
-                unlock()
-            }
-            Some(_) => {}
-            None if self.down.is_none()
-                && read.contains(&FIRST_LOOK)
-                && socket.tcp_info().is_ok_and(|info| info.rtt_us < NEAR) =>
-            {
+    /// cross the link on top of the rate, so it is allowed only while the socket runs dry.
+    pub fn tune_window(self, socket: Fd, read: Range<u64>, turn: Turn, dry_turns: &Cell<u8>) {
+        let lock = |locked| set_size(socket, libc::SOL_SOCKET, SO_BUF_LOCK, if locked { RECEIVE_LOCK } else { 0 });
+        let small = self.small_window().is_some();
+        if self.down.is_none() {
+            let is = |test: fn(&TcpInfo) -> bool| socket.tcp_info().is_ok_and(|info| test(&info));
+            if read.contains(&FIRST_LOOK) && is(|info| info.rtt_us < NEAR) {
                 set_size(socket, libc::SOL_SOCKET, libc::SO_RCVBUF, NEAR_BUFFER / 2);
+            } else if read.start / LOOK_EVERY != read.end / LOOK_EVERY && is(|info| info.receiver_rtt_us > QUEUED) {
+                lock(false);
             }
-            None if read.start / LOOK_EVERY != read.end / LOOK_EVERY
-                && socket.tcp_info().is_ok_and(|info| info.receiver_rtt_us > QUEUED) =>
-            {
-                unlock()
+        } else if (small && read.contains(&0)) || turn == Turn::Crowded {
+            dry_turns.set(0);
+            lock(true);
+        } else if turn == Turn::Dry && read.end > 0 {
+            let before = dry_turns.replace(dry_turns.get().saturating_add(1));
+            if before == if small { DRY_TURNS } else { 0 } {
+                lock(false);
             }
-            None => {}
         }
     }
 

@@ -18,6 +18,7 @@ mod obey;
 mod outbound;
 mod pipes;
 mod ports;
+mod published;
 mod recovery;
 mod shaping;
 mod signals;
@@ -27,6 +28,7 @@ mod streams;
 mod supply;
 mod timers;
 mod token;
+mod twins;
 
 use crate::fixed;
 use crate::keeper::Shared;

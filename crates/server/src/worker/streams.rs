@@ -3,6 +3,7 @@
 use super::Worker;
 use super::shaping::Waiter;
 use crate::state::{Flow, Phase};
+use crate::uplinks::Turn;
 use netweir_flow::stream::{Pause, Side};
 use netweir_flow::tempo::BULK;
 use netweir_sys::epoll;
@@ -11,6 +12,8 @@ use netweir_tree::{Direction, Framing, SECOND};
 /// What one direction may move before other flows have their turn.
 const TURN: usize = 1 << 20;
 
+/// With this many flows waiting, one that fills its turn has a window that is large enough.
+const CROWD: usize = 8;
 const SHORT_TURNS_BEFORE_LEVEL: u8 = 16;
 /// After a reset, the data that came before it gets this long to find room at the other end.
 const RESET_PATIENCE: u64 = SECOND;
@@ -95,7 +98,12 @@ impl Worker {
         self.sleep.tempo.saw_stream(id, moved);
         if from == Side::Host && budget > 0 {
             let read = half.taken.get() - moved..half.taken.get();
-            self.pacing.tune_window(flow.socket(from), read, pause == Pause::Idle, &flow.dry_turns);
+            let turn = match pause {
+                Pause::Idle => Turn::Dry,
+                Pause::Spent if self.lanes[direction].turns.len() >= CROWD => Turn::Crowded,
+                _ => Turn::Full,
+            };
+            self.pacing.tune_window(flow.socket(from), read, turn, &flow.dry_turns);
         }
         match pause {
             Pause::Idle => {}

@@ -1,0 +1,128 @@
+//! Twins: for each socket that the guest binds, a host socket on the same address and
+//! port, for as long as the guest's is open.
+
+use super::Worker;
+use super::ports::{NewPort, is_dual, reuse_address};
+use crate::orders::{Done, GuestSocket};
+use crate::state::{Origin, Port, Protocol};
+use netweir_flow::{Endpoint, commit};
+use netweir_sys::{Errno, Fd, Result};
+use std::net::SocketAddr;
+
+impl Worker {
+    pub(super) fn twin_listens(&self, guest: Endpoint) -> bool {
+        let listens =
+            |port: &Port| port.origin.get() == Origin::TWIN && port.listening.get() && port.covers(guest.ip());
+        self.find_port(Protocol::TCP, guest.port(), listens).is_some()
+    }
+
+    /// The twin of a socket that the guest bound and now connects.
+    pub(super) fn take_twin(&mut self, guest: Endpoint) -> Option<Fd> {
+        let waits = |port: &Port| port.origin.get() == Origin::TWIN && !port.listening.get() && port.covers(guest.ip());
+        self.find_port(Protocol::TCP, guest.port(), waits).map(|id| self.remove_port(id))
+    }
+
+    pub(super) fn bind(&mut self, described: GuestSocket, order: u64) -> Result<Done> {
+        let known = self.ports.by_owner.get(&described.inode).copied();
+        let id = match known.filter(|&id| self.state.ports[id].order.get() == order) {
+            Some(id) => id,
+            None => {
+                known.into_iter().for_each(|id| self.close_port(id));
+                self.add_twin(described, order)?
+            }
+        };
+        let port = &self.state.ports[id];
+        Ok(Done { port: port.guest.get().port(), published: port.origin.get() == Origin::TARGET })
+    }
+
+    pub(super) fn listen(&mut self, described: GuestSocket, order: u64) -> Result<()> {
+        let id =
+            self.ports.by_owner.get(&described.inode).copied().map_or_else(|| self.add_twin(described, order), Ok)?;
+        let port = &self.state.ports[id];
+        if port.socket.get().is_some() {
+            // It may have been set since the bind.
+            reuse_address(port.socket.get(), described.reuse_address)?;
+        }
+        self.start_listening(id)?;
+        self.match_published(port.guest.get().port());
+        Ok(())
+    }
+
+    fn add_twin(&mut self, described: GuestSocket, order: u64) -> Result<u32> {
+        let (protocol, v6) = (Protocol::from(described.protocol), described.address.is_ipv6());
+        let guest = Endpoint::from(described.address);
+        self.check_port_quota(protocol, guest)?;
+        let mut new = NewPort {
+            origin: Origin::TARGET,
+            protocol,
+            socket: Fd::NONE,
+            guest,
+            host: guest,
+            v6,
+            raw: false,
+            owner: Some((described, order)),
+        };
+        if self.find_port(protocol, guest.port(), |port| port.origin.get() == Origin::PUBLISHED).is_some() {
+            return self.add_port(new);
+        }
+        // A mapping on this port is left over from a closed socket, unless polling found its own.
+        while let Some(id) = self.find_port(protocol, guest.port(), |port| port.origin.get().is_mapping()) {
+            if described.watch == 0 {
+                return self.add_port(new);
+            }
+            self.close_port(id);
+        }
+        let host = SocketAddr::new(self.uplink.narrow(guest.ip(), is_dual(&described)), guest.port());
+        let opened = self.uplink.open(protocol, v6, host.ip().is_loopback(), |socket| {
+            if v6 {
+                socket.set(libc::SOL_IPV6, libc::IPV6_V6ONLY, &i32::from(described.v6_only))?;
+            }
+            reuse_address(socket, described.reuse_address)?;
+            socket.set(libc::SOL_SOCKET, libc::SO_REUSEPORT, &i32::from(described.reuse_port))?;
+            if !host.ip().is_unspecified() {
+                // Whether the guest may bind this address is for its own kernel to say.
+                socket.enable(libc::SOL_IP, libc::IP_FREEBIND)?;
+            }
+            socket.bind(self.uplink.spell(v6, host))?;
+            new.host = socket.local_address()?.into();
+            Ok(())
+        });
+        // While `--interface` is missing, the guest can bind, but nobody can reach it.
+        if opened != Err(Errno::NODEV) {
+            (new.origin, new.socket, new.guest) = (Origin::TWIN, opened?, Endpoint::new(guest.ip(), new.host.port()));
+        }
+        self.add_port(new)
+    }
+
+    pub(super) fn release(&mut self, inode: u64) {
+        if let Some(&id) = self.ports.by_owner.get(&inode) {
+            self.retire(id);
+        }
+    }
+
+    /// Retires the ports of the sockets that inotify reports closed.
+    pub(super) fn close_watched(&mut self) {
+        let (watcher, journal) = (self.state.watcher.get(), &self.state.journal.closed);
+        // The first round is for what a predecessor read. Watches are not numbered twice.
+        loop {
+            let closed: Vec<_> = journal
+                .get()
+                .iter()
+                .filter(|event| event[0] > 0)
+                .filter_map(|event| self.ports.by_watch.get(&event[0]).copied())
+                .collect();
+            if closed.iter().any(|&id| self.state.ports[id].protocol.get() == Protocol::UDP) {
+                self.read_waiting_frames();
+            }
+            for id in closed {
+                if matches!(self.state.ports[id].origin.get(), Origin::TWIN | Origin::TARGET) {
+                    self.retire(id);
+                }
+            }
+            commit(journal, Default::default());
+            if !watcher.is_some() || watcher.read_into(journal).is_err() {
+                break;
+            }
+        }
+    }
+}
