@@ -7,9 +7,8 @@ use std::ops::Range;
 
 /// The kernel's first receive buffer. Above it, autotuning follows what we read.
 const DEFAULT_BUFFER: u64 = 128 << 10;
+/// Below this, the link carries more than the payload accounts for.
 const SMALLEST_BUFFER: u64 = 8 << 10;
-/// A window opens a buffer's worth at a time, so at low rates it must be this small.
-const SMALLEST_WINDOW: u64 = 4608;
 const SO_BUF_LOCK: i32 = 72;
 const RECEIVE_LOCK: u64 = 2;
 /// A small window that has failed this often to keep up with the rate is left to grow.
@@ -91,7 +90,7 @@ impl Pacing {
     }
 
     fn small_window(self) -> Option<u64> {
-        self.down.map(|rate| (rate / 8000 * 100).max(SMALLEST_WINDOW)).filter(|&size| size < DEFAULT_BUFFER)
+        self.down.map(|rate| buffer(rate, 100)).filter(|&size| size < DEFAULT_BUFFER)
     }
 
     /// For a socket that faces the guest, so that its writes do not run far ahead of the rate.
