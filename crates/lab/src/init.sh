@@ -1,3 +1,4 @@
+# shellcheck shell=sh
 # Process 1 of a lab. Builds both hosts, prints "ready", then reaps orphans
 # until its standard input closes, which ends every process in the lab.
 #
