@@ -21,7 +21,7 @@ pub fn main(options: &Options) -> Result<(), String> {
     });
     let mut flows: Vec<Flow> = Vec::new();
     for server in servers::find(name.transpose()?)? {
-        flows.extend(server.ask::<Vec<Flow>>(Request::Flows)?.unwrap_or_default());
+        flows.extend(server.ask::<Vec<Flow>>(Request::Flows { path: None })?.unwrap_or_default());
     }
     if options.json {
         return output::print(&output::json(&serde_json::json!({ "flows": flows })));

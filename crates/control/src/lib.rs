@@ -2,6 +2,7 @@
 //! that a server starts with.
 
 mod client;
+pub mod policy;
 pub mod protocol;
 mod publish;
 mod rate;
@@ -9,6 +10,7 @@ pub mod registry;
 mod settings;
 
 pub use client::{Client, Error};
+pub use policy::{Block, Policy, Queue, Trace, Way};
 pub use publish::{Publish, Transport};
 pub use rate::Rate;
 pub use settings::{Remedy, Settings, Uplink};

@@ -2,7 +2,7 @@
 //!
 //! Within a version, requests and fields are only added. Readers ignore unknown fields.
 
-use crate::{Publish, Rate, Transport};
+use crate::{Block, Policy, Publish, Queue, Rate, Transport};
 use serde::{Deserialize, Serialize};
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
@@ -22,8 +22,44 @@ pub struct Envelope {
 pub enum Request {
     /// Gives a [`Server`].
     Status,
-    /// Gives a list of [`Flow`].
-    Flows,
+    /// Gives a list of [`Vif`]: this one and all below it, each before its children.
+    Vifs {
+        path: Option<String>,
+    },
+    /// Gives a list of [`Flow`]: those of this VIF and all below it.
+    Flows {
+        path: Option<String>,
+    },
+    /// Gives [`Changed`], as do all down to `Configure`.
+    AddVif(VifChange),
+    SetVif(VifChange),
+    RemoveVif {
+        path: String,
+    },
+    /// Attaches a guest, a process or one socket. Without `pid`, it is the caller.
+    Move {
+        pid: Option<i32>,
+        fd: Option<i32>,
+        path: String,
+    },
+    Nice {
+        pid: i32,
+        rate: Rate,
+    },
+    /// Replaces the VIFs that a file declares, parents first. An error that is about one of
+    /// them starts with its path and a colon.
+    Configure {
+        file: PathBuf,
+        vifs: Vec<VifChange>,
+    },
+    /// Resets the flows of this VIF and all below it. Gives their number.
+    Kill {
+        path: String,
+        #[serde(rename = "match")]
+        matching: Option<String>,
+    },
+    /// Ends a shared server. Its socket is gone when the answer comes.
+    Stop,
     /// Gives [`Stats`].
     Stats,
     /// Gives [`Traffic`].
@@ -41,6 +77,25 @@ pub enum Request {
     Upgrade {
         binary: PathBuf,
     },
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct VifChange {
+    pub path: String,
+    #[serde(default)]
+    pub policy: Policy,
+    /// Which of its parent's flows the VIF takes. An empty one takes none.
+    #[serde(rename = "match")]
+    pub matching: Option<String>,
+    /// A user id.
+    pub owner: Option<u32>,
+}
+
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Changed {
+    /// The VIF, as listings spell it.
+    pub path: String,
+    pub warnings: Vec<String>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -63,31 +118,61 @@ pub struct Server {
     /// How often the worker has been replaced after dying.
     pub restarts: u32,
     pub upgrades: u32,
+    pub shared: bool,
+    /// The configuration file that was last applied.
+    pub config: Option<PathBuf>,
+    /// The guest that asked, if one did.
+    pub caller: Option<Guest>,
     pub guests: Vec<Guest>,
+    /// The root, and each guest's VIF.
     pub vifs: Vec<Vif>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Guest {
+    /// Never used twice by one server.
+    pub id: u32,
     pub name: String,
     pub pid: i32,
     pub vif: String,
 }
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Vif {
     pub path: String,
+    /// A user's name, or else the number.
+    pub owner: String,
+    #[serde(rename = "match")]
+    pub matching: Option<String>,
+    /// Of this VIF itself, not of those below it.
+    pub guests: u32,
+    pub flows: u32,
     pub up: Lane,
     pub down: Lane,
 }
 
-/// One direction of a VIF, in IP bytes and 1500-byte packets.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+/// One direction of a VIF. Counters are in IP bytes and 1500-byte packets, and include the VIFs below.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Lane {
     pub rate: Rate,
     pub bytes: u64,
     pub packets: u64,
     pub drops: u64,
+    /// How long traffic has lately waited for its turn, or in a `queue`.
+    pub queue_delay_us: u64,
+    pub min: Rate,
+    pub weight: u32,
+    pub priority: i32,
+    pub background_us: u64,
+    pub block: Block,
+    pub delay_us: u64,
+    pub jitter_us: u64,
+    pub loss: f64,
+    pub reorder: f64,
+    pub seed: u64,
+    pub queue: Queue,
+    /// The trace's name.
+    pub trace: Option<String>,
 }
 
 /// Bytes are payload.

@@ -24,36 +24,60 @@ fn check_private(directory: &Path) -> io::Result<()> {
     Err(io::Error::other("it is not a directory that only you can use"))
 }
 
-fn listen_in(directory: &Path) -> io::Result<(UnixListener, PathBuf)> {
+fn make_private(directory: &Path) -> io::Result<()> {
     match DirBuilder::new().mode(0o700).create(directory) {
         // The umask may have taken the owner's rights too.
         Ok(()) => fs::set_permissions(directory, PermissionsExt::from_mode(0o700))?,
         Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
         Err(error) => return Err(error),
     }
-    check_private(directory)?;
-    // A new name each time, so that nothing stale can be in the way.
-    let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros();
-    let name = format!("{time:x}-{}", std::process::id());
-    let handle = File::open(directory)?;
-    let listener = UnixListener::bind(format!("/proc/self/fd/{}/{name}", handle.as_raw_fd()))?;
-    fs::set_permissions(directory.join(&name), PermissionsExt::from_mode(0o600))?;
-    // Named only once it listens: a socket that refuses is taken for stale.
-    let path = directory.join(&name).with_extension("sock");
-    fs::rename(directory.join(name), &path)?;
-    Ok((listener, path))
+    check_private(directory)
 }
 
-/// Makes a new server's control socket.
-pub fn listen() -> Result<(UnixListener, PathBuf), String> {
+/// Does `work` in the first of the user's directories where it succeeds.
+fn in_a_directory<T>(work: impl Fn(&Path) -> io::Result<T>) -> Result<T, String> {
     let mut failure = String::new();
     for directory in candidates() {
-        match listen_in(&directory) {
-            Ok(listening) => return Ok(listening),
+        match make_private(&directory).and_then(|()| work(&directory)) {
+            Ok(result) => return Ok(result),
             Err(error) => failure = format!("cannot make a control socket in {}: {error}", directory.display()),
         }
     }
     Err(format!("{failure}; set XDG_RUNTIME_DIR to a directory of your own"))
+}
+
+/// A new name each time.
+fn fresh_name() -> String {
+    let time = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros();
+    format!("{time:x}-{}", std::process::id())
+}
+
+/// Listens at `path`, in place of whatever is there.
+pub fn listen_at(path: &Path, mode: u32) -> io::Result<UnixListener> {
+    let handle = File::open(path.parent().unwrap_or(path))?;
+    let draft = format!("/proc/self/fd/{}/{}", handle.as_raw_fd(), fresh_name());
+    let listener = UnixListener::bind(&draft)?;
+    // Named only once it listens: a socket that refuses is taken for stale.
+    let named = fs::set_permissions(&draft, PermissionsExt::from_mode(mode)).and_then(|()| fs::rename(&draft, path));
+    named.map(|()| listener).inspect_err(|_| drop(fs::remove_file(&draft)))
+}
+
+/// Makes a private server's control socket.
+pub fn listen() -> Result<(UnixListener, PathBuf), String> {
+    in_a_directory(|directory| {
+        let path = directory.join(fresh_name()).with_extension("sock");
+        Ok((listen_at(&path, 0o600)?, path))
+    })
+}
+
+/// The server that `WEIR_SOCKET` selects.
+pub fn selected() -> Option<PathBuf> {
+    std::env::var_os("WEIR_SOCKET").filter(|socket| !socket.is_empty()).map(PathBuf::from)
+}
+
+/// Where the user's own shared server listens, if it runs.
+pub fn shared_socket() -> Result<PathBuf, String> {
+    in_a_directory(|directory| Ok(directory.join("shared.sock")))
 }
 
 /// The control sockets of the user's servers, oldest first. Some may be stale.

@@ -16,5 +16,5 @@ mod state;
 mod uplinks;
 mod worker;
 
-pub use start::{Running, start};
+pub use start::{Reached, Running, reach_shared, start};
 pub use worker::has_landlock;

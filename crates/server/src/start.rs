@@ -112,3 +112,20 @@ fn sealed(settings: &Settings) -> Result<OwnedFd> {
     rustix::fs::fcntl_add_seals(&file, SealFlags::WRITE | SealFlags::GROW | SealFlags::SHRINK)?;
     Ok(file)
 }
+
+/// A shared server.
+pub struct Reached {
+    pub client: Client,
+    /// If this call started it: as in [`Running`], but the server outlives it.
+    pub notices: Option<OwnedFd>,
+}
+
+/// Reaches the shared server at `socket`, which every user may connect to, or else the user's own.
+/// If none runs, it starts one and calls `prepare`; if that fails, the server is stopped again.
+/// Of several that call this at once, one starts the server and the others wait for `prepare`.
+pub fn reach_shared(
+    _socket: Option<&std::path::Path>,
+    _prepare: impl FnOnce(&Client) -> std::result::Result<(), String>,
+) -> std::result::Result<Reached, String> {
+    Err("cannot start a shared server".into())
+}

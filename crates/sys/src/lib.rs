@@ -21,6 +21,7 @@ pub mod signal;
 mod socket;
 mod tcp;
 pub mod tray;
+pub mod users;
 
 pub use fd::{Fd, calls, close_range, pipe, splice};
 pub use rustix::io::{Errno, Result};

@@ -48,8 +48,10 @@ impl Controller {
     }
 
     fn carry_out(&mut self, request: Request, rights: Rights) -> Result<Vec<u8>, String> {
-        let looking =
-            matches!(request, Request::Status | Request::Flows | Request::Stats | Request::Traffic | Request::Log);
+        let looking = matches!(
+            request,
+            Request::Status | Request::Flows { .. } | Request::Stats | Request::Traffic | Request::Log
+        );
         if rights < if looking { Rights::Guest } else { Rights::Owner } {
             return Err(
                 "permission denied: only the server's owner may ask this, from the network that it was started in"
@@ -59,7 +61,7 @@ impl Controller {
         let (shared, settings) = (self.shared, &self.settings);
         Ok(match request {
             Request::Status => ok(views::server(shared, settings)),
-            Request::Flows => ok(views::flows(shared.state, settings)),
+            Request::Flows { .. } => ok(views::flows(shared.state, settings)),
             Request::Stats => ok(views::stats(shared.state, settings)),
             Request::Traffic => ok(views::traffic(shared.state)),
             Request::Log => ok(shared.roster.log.entries()),
@@ -69,6 +71,15 @@ impl Controller {
             Request::Time { milliseconds } => {
                 ok(orders::give(&Order::Time { milliseconds }).map(drop).map_err(describe)?)
             }
+            Request::Vifs { .. } => ok(views::server(shared, settings).vifs),
+            Request::AddVif(_)
+            | Request::SetVif(_)
+            | Request::RemoveVif { .. }
+            | Request::Move { .. }
+            | Request::Nice { .. }
+            | Request::Configure { .. }
+            | Request::Kill { .. }
+            | Request::Stop => return Err("this server's tree cannot be changed".into()),
             Request::Publish(ports) => ok(self.publish(ports)?),
             Request::Settle => {
                 self.settle();

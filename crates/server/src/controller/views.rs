@@ -22,8 +22,9 @@ pub fn server(shared: Shared, settings: &Settings) -> Server {
         bytes: lane.counters.bytes.get(),
         packets: lane.counters.packets.get(),
         drops: lane.counters.drops.get(),
+        ..Lane::default()
     });
-    let guest = Guest { name: settings.name.clone(), pid: settings.pid, vif: vif_path(settings) };
+    let guest = Guest { id: 1, name: settings.name.clone(), pid: settings.pid, vif: vif_path(settings) };
     Server {
         name: settings.name.clone(),
         version: env!("CARGO_PKG_VERSION").into(),
@@ -36,7 +37,10 @@ pub fn server(shared: Shared, settings: &Settings) -> Server {
         restarts: roster.restarts.get(),
         upgrades: roster.upgrades.get(),
         guests: (!shared.state.guest_gone.get()).then_some(guest).into_iter().collect(),
-        vifs: vec![Vif { path: vif_path(settings), up, down }],
+        vifs: vec![Vif { path: vif_path(settings), up, down, ..Vif::default() }],
+        shared: false,
+        config: None,
+        caller: None,
     }
 }
 

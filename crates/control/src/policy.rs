@@ -1,0 +1,90 @@
+//! A VIF's policy, as the protocol carries it.
+
+use serde::{Deserialize, Serialize};
+
+pub const HIGHEST_WEIGHT: u32 = 10_000;
+pub const HIGHEST_PRIORITY: i32 = 1000;
+/// For a delay, a jitter, a queue and `background`.
+pub const LONGEST_TIME_US: u64 = 60_000_000;
+pub const LONGEST_QUEUE: u32 = 100_000;
+pub const LONGEST_TRACE: usize = 2_000_000;
+
+/// A change of policy. What it leaves out stays as it is, or has its default in a new VIF.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Policy {
+    pub up: Way,
+    pub down: Way,
+}
+
+impl Policy {
+    pub fn is_empty(&self) -> bool {
+        *self == Policy::default()
+    }
+}
+
+/// One direction of a [`Policy`]. Zero turns a rate, a time or a percentage off.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Way {
+    /// Bits per second.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rate: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub min: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub weight: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub priority: Option<i32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub background_us: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub block: Option<Block>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub delay_us: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub jitter_us: Option<u64>,
+    /// Per cent.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub loss: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub reorder: Option<f64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub seed: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub queue: Option<Queue>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub trace: Option<Trace>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Block {
+    #[default]
+    None,
+    /// Everything waits, and goes on when the block is lifted.
+    Hold,
+    /// Packets vanish.
+    Drop,
+    /// Connections are reset, and new ones fail at once.
+    Refuse,
+}
+
+/// The depth of a drop-tail queue.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Queue {
+    #[default]
+    None,
+    Us(u64),
+    Packets(u32),
+}
+
+/// A Mahimahi trace. One without gaps removes the trace.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Trace {
+    /// For listings.
+    pub name: String,
+    /// For each chance to deliver 1500 bytes, the milliseconds since the one before.
+    pub gaps: Vec<u32>,
+}
