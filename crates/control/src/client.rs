@@ -1,10 +1,12 @@
 //! A client of one server.
 
-use crate::protocol::{Envelope, Request, Response, VERSION};
+use crate::protocol::{Envelope, LONGEST_REQUEST, Request, Response, VERSION};
 use rustix::fs::{Mode, OFlags};
+use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use serde::de::DeserializeOwned;
-use std::io::{self, BufRead, BufReader, ErrorKind, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::io::{self, BufRead, BufReader, ErrorKind, IoSlice, Write};
+use std::mem::MaybeUninit;
+use std::os::fd::{AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::time::Duration;
@@ -46,10 +48,15 @@ impl Client {
     }
 
     pub fn ask<T: DeserializeOwned>(&self, request: Request) -> Result<T, Error> {
+self.ask_with(request, &[]) }
+
+/// Sends descriptors along with the request.
+pub fn ask_with<T: DeserializeOwned>(&self, request: Request, fds: &[BorrowedFd]) -> Result<T, Error> {
         let mut line = serde_json::to_vec(&Envelope { version: VERSION, request })?;
+if line.len() > LONGEST_REQUEST { return Err(Error::Refused(format!("the request has {} bytes, and may have {LONGEST_REQUEST}; use shorter or fewer traces", line.len()))); }
         line.push(b'\n');
         for _ in 0..ATTEMPTS {
-            match self.exchange(&line) {
+            match self.exchange(&line, fds) {
                 Ok(answer) if answer.ends_with('\n') => {
                     return match serde_json::from_str(&answer)? {
                         Response::Ok(value) => Ok(value),
@@ -65,10 +72,16 @@ impl Client {
         Err(Error::Silent(ErrorKind::ConnectionReset.into()))
     }
 
-    fn exchange(&self, request: &[u8]) -> io::Result<String> {
+    fn exchange(&self, mut request: &[u8], fds: &[BorrowedFd]) -> io::Result<String> {
         let mut stream = UnixStream::connect(format!("/proc/self/fd/{}", self.file.as_raw_fd()))?;
         stream.set_read_timeout(Some(PATIENCE))?;
-        stream.write_all(request)?;
+        if !fds.is_empty() {
+let mut space = vec![MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(fds.len()))];
+let mut control = SendAncillaryBuffer::new(&mut space);
+control.push(SendAncillaryMessage::ScmRights(fds));
+request = &request[sendmsg(&stream, &[IoSlice::new(request)], &mut control, SendFlags::NOSIGNAL)?..];
+}
+stream.write_all(request)?;
         let mut answer = String::new();
         BufReader::new(stream).read_line(&mut answer)?;
         Ok(answer)

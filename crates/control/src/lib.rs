@@ -3,6 +3,7 @@
 
 mod client;
 pub mod policy;
+mod ports;
 pub mod protocol;
 mod publish;
 mod rate;
@@ -11,9 +12,10 @@ mod settings;
 
 pub use client::{Client, Error};
 pub use policy::{Block, Policy, Queue, Trace, Way};
+pub use ports::Ports;
 pub use publish::{Publish, Transport};
 pub use rate::Rate;
-pub use settings::{Remedy, Settings, Uplink};
+pub use settings::{Remedy, ServerSettings, Settings, Uplink};
 
 /// Text from a user or a peer, made safe for one line of a terminal or a log.
 pub fn printable(text: &str) -> String {

@@ -2,13 +2,16 @@
 //!
 //! Within a version, requests and fields are only added. Readers ignore unknown fields.
 
-use crate::{Block, Policy, Publish, Queue, Rate, Transport};
+use crate::{Block, Policy, Publish, Queue, Rate, Settings, Transport};
 use serde::{Deserialize, Serialize};
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 pub const VERSION: u32 = 1;
-pub const LONGEST_REQUEST: usize = 16 << 10;
+/// The last notice of a server that did not die.
+pub const STOPPED: &str = "the server was stopped";
+/// Room for a trace each way, or for a configuration of all the VIFs that a server can have.
+pub const LONGEST_REQUEST: usize = 16 << 20;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Envelope {
@@ -58,21 +61,25 @@ pub enum Request {
         #[serde(rename = "match")]
         matching: Option<String>,
     },
+    /// Makes a guest of the namespaces whose descriptors come with the request. Gives [`Joined`].
+    Join { settings: Settings, path: String, #[serde(default)] policy: Policy },
+    /// Moves the caller, a guest's process, to a VIF; with a policy, to a new child of it. Gives [`Changed`].
+    Enter { name: String, path: String, #[serde(default)] policy: Policy },
     /// Ends a shared server. Its socket is gone when the answer comes.
     Stop,
     /// Gives [`Stats`].
     Stats,
-    /// Gives [`Traffic`].
-    Traffic,
+    /// Gives [`Traffic`]. Here and below, `guest` is an id; a private server's needs none.
+    Traffic { guest: Option<u32> },
     /// Gives a list of [`LogEntry`].
     Log,
     /// Measures the time in each layer for this long.
     Time {
         milliseconds: u32,
     },
-    Publish(Publish),
+    Publish { #[serde(flatten)] ports: Publish, #[serde(rename = "for")] guest: Option<u32> },
     /// Returns once the ports that the guest has closed are free on the host.
-    Settle,
+    Settle { guest: Option<u32> },
     /// Returns once the binary has shown that it can read the state. The change follows.
     Upgrade {
         binary: PathBuf,
@@ -96,6 +103,14 @@ pub struct Changed {
     /// The VIF, as listings spell it.
     pub path: String,
     pub warnings: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Joined {
+    pub guest: Guest,
+    pub warnings: Vec<String>,
+    /// Its VIF, or one above, delays or loses packets.
+    pub impaired: bool,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -226,6 +241,8 @@ pub struct Traffic {
     pub refusals: Vec<Refusal>,
     /// The guest has gone, and what it wrote is still leaving.
     pub draining: bool,
+/// How many flows the guest has begun.
+pub flows: u64,
 }
 
 /// Bytes are payload. For `inbound` traffic, `port` is the guest's.

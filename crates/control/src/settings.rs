@@ -1,19 +1,37 @@
-//! What a server is started with. It is stored as JSON beside the server's state,
-//! so a field may be added, with a default, but never changed.
+//! What a server and a guest are started with. Both are stored as JSON beside the server's
+//! state, so a field may be added, with a default, but never changed.
 
-use crate::Rate;
+use crate::Ports;
 use serde::{Deserialize, Serialize};
 use std::net::IpAddr;
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
+pub struct ServerSettings {
+    pub name: String,
+    /// It takes any number of guests, and runs until it is stopped.
+    pub shared: bool,
+    pub disabled: Vec<Remedy>,
+    /// Builds with debug assertions crash on reading any stream from this port, for tests.
+    pub fatal_port: Option<u16>,
+}
+
+impl ServerSettings {
+    pub fn uses(&self, remedy: Remedy) -> bool {
+        !self.disabled.contains(&remedy)
+    }
+}
+
+/// A guest's.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[serde(default)]
 pub struct Settings {
     pub name: String,
-    pub up: Rate,
-    pub down: Rate,
     pub uplink: Uplink,
-    /// Whether to learn host names from DNS answers, for a report.
-    pub names: bool,
+    /// The ports on which traffic between the guest's own processes passes the tree.
+    pub loopback: Ports,
+    /// Whether the calls that open flows come to us too, so that each flow's process is known.
+    pub pids: bool,
     pub disabled: Vec<Remedy>,
     /// The command's first process.
     pub pid: i32,
@@ -21,8 +39,6 @@ pub struct Settings {
     pub supervised: bool,
     /// The guest's interface, which has the index of the host's that it stands for.
     pub link_index: u32,
-    /// Builds with debug assertions crash on reading any stream from this port, for tests.
-    pub fatal_port: Option<u16>,
 }
 
 impl Settings {

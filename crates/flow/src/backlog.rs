@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, VecDeque};
 /// A queue holds what the rate carries in a tenth of a second, within these bounds.
 const SHORTEST: usize = 16 << 10;
 const LONGEST: usize = 4 << 20;
-/// All queues together.
+/// All of one guest's queues together.
 const TOTAL: usize = 2 * LONGEST;
 /// Many full queues hold far more than a slow rate carries, so waiting is bounded too.
 const LONGEST_WAIT: u64 = 2 * netweir_tree::SECOND;
@@ -73,7 +73,12 @@ impl Backlog {
         (taken, dropped)
     }
 
-    pub fn holds(&self, conversation: u32) -> bool {
+    /// Has all that waits count as new, as after a block.
+pub fn refresh(&mut self, now: u64) {
+self.queues.values_mut().flat_map(|queue| &mut queue.datagrams).for_each(|(came, _)| *came = now);
+}
+
+pub fn holds(&self, conversation: u32) -> bool {
         self.queues.contains_key(&conversation)
     }
 

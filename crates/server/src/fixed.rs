@@ -13,7 +13,7 @@ pub const EPOLL: Fd = Fd(7);
 pub const SIGNALS: Fd = Fd(8);
 /// An eventfd that wakes the keeper.
 pub const DOORBELL: Fd = Fd(9);
-/// Lines for `weir run` to print. Each end learns from it that the other has gone.
+/// Lines for the process that started the server. Each end learns from it that the other has gone.
 pub const NOTICES: Fd = Fd(10);
 
 // Socket pairs: the end that asks, then the end that answers.
@@ -24,23 +24,10 @@ pub const PORTER: Fd = Fd(14);
 pub const TO_SHELF: Fd = Fd(15);
 pub const SHELF: Fd = Fd(16);
 
-// The guest's, in the order in which it hands them over.
-pub const USER_NAMESPACE: Fd = Fd(17);
-pub const RELAY_NAMESPACE: Fd = Fd(18);
-pub const GUEST_NAMESPACE: Fd = Fd(19);
-pub const RELAY_NETLINK: Fd = Fd(20);
-pub const GUEST_NETLINK: Fd = Fd(21);
-pub const LINK_SIGNALS: Fd = Fd(22);
-pub const LINK_DATAGRAMS: Fd = Fd(23);
-/// Sends into the relay as if from the guest.
-pub const LINK_REPLAY: Fd = Fd(24);
-pub const LOOPBACK_SIGNALS: Fd = Fd(25);
-pub const LOOPBACK_DATAGRAMS: Fd = Fd(26);
-/// The guest's `/proc/net` tables, for IPv4 and IPv6.
-pub const TCP_TABLES: [Fd; 2] = [Fd(27), Fd(28)];
-pub const UDP_TABLES: [Fd; 2] = [Fd(29), Fd(30)];
-/// The seccomp listener, if the guest is supervised.
-pub const CALLS: Fd = Fd(31);
+pub const POLICY: Fd = Fd(17);
+/// Eventfds: the policy has changed, and the worker has something for the controller.
+pub const WORKER_BELL: Fd = Fd(18);
+pub const CONTROLLER_BELL: Fd = Fd(19);
 
 /// In the controller's table only: the binary to upgrade to.
 pub const NEW_BINARY: Fd = Fd(32);
@@ -76,6 +63,10 @@ pub fn contents(file: Fd, mut enough: impl FnMut(&[u8]) -> bool) -> Vec<u8> {
     all
 }
 
-pub fn settings() -> Result<netweir_control::Settings, String> {
+pub fn settings() -> Result<netweir_control::ServerSettings, String> {
     serde_json::from_slice(&contents(SETTINGS, |_| false)).map_err(|error| format!("cannot read the settings: {error}"))
+}
+
+pub fn ring(bell: Fd) {
+    let _ = bell.write(&1u64.to_ne_bytes());
 }

@@ -7,6 +7,7 @@ pub mod guests;
 pub mod keeper;
 mod netlink;
 mod orders;
+mod policy;
 mod porter;
 mod roster;
 mod shelf;
@@ -16,5 +17,5 @@ mod state;
 mod uplinks;
 mod worker;
 
-pub use start::{Reached, Running, reach_shared, start};
+pub use start::{Arrival, Reached, Running, join, reach_shared, start};
 pub use worker::has_landlock;

@@ -1,7 +1,7 @@
-//! Routing netlink over a blocking socket.
+//! Routing netlink as plain calls.
 
 use netlink_packet_core::{
-    NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_REPLACE, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
+    NLM_F_ACK, NLM_F_CREATE, NLM_F_DUMP, NLM_F_EXCL, NLM_F_REPLACE, NLM_F_REQUEST, NetlinkMessage, NetlinkPayload,
 };
 use netlink_packet_route::AddressFamily;
 use netlink_packet_route::RouteNetlinkMessage as Message;
@@ -47,7 +47,9 @@ impl Netlink {
         self.talk(message, NLM_F_ACK | NLM_F_CREATE).map(drop)
     }
 
-    pub fn replace(self, message: Message) -> Result<()> {
+    pub fn create_once(self, message: Message) -> Result<()> { self.talk(message, NLM_F_ACK | NLM_F_CREATE | NLM_F_EXCL).map(drop) }
+
+pub fn replace(self, message: Message) -> Result<()> {
         self.talk(message, NLM_F_ACK | NLM_F_CREATE | NLM_F_REPLACE).map(drop)
     }
 
@@ -82,7 +84,8 @@ impl Netlink {
         let mut answers = Vec::new();
         buffer.resize(8192, 0);
         while answers.len() <= LONGEST_DUMP {
-            let size = rustix::io::retry_on_intr(|| self.0.receive(&mut buffer, 0))?;
+            // The kernel has answered by now. Waiting would let whoever shares the socket stop us.
+let size = self.0.receive(&mut buffer, libc::MSG_DONTWAIT)?;
             let mut rest = &buffer[..size];
             while let Some(&[a, b, c, d, e, f]) = rest.first_chunk() {
                 let size = u32::from_ne_bytes([a, b, c, d]) as usize;

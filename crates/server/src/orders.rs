@@ -4,8 +4,9 @@
 //! carries it out again: every order must be safe to repeat.
 
 use crate::fixed;
+use crate::state::GuestId;
 use netweir_control::Transport;
-use netweir_sys::{Errno, passing};
+use netweir_sys::{Errno, Fd, passing};
 use serde::{Deserialize, Serialize};
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::OwnedFd;
@@ -15,6 +16,7 @@ pub const LONGEST: usize = 16 << 10;
 /// A socket of the guest's.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct GuestSocket {
+pub guest: GuestId,
     pub inode: u64,
     /// The inotify watch on it, or zero if the controller polls for it.
     pub watch: i32,
@@ -25,8 +27,31 @@ pub struct GuestSocket {
     pub reuse_port: bool,
 }
 
+/// A flow's row in its table, and its generation.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub enum FlowRef {
+    Stream(u32, u32),
+    Conversation(u32, u32),
+}
+
+/// A flow, with its VIF, its pid and its attachment's tag.
+pub type Sorted = (FlowRef, u32, i32, u64);
+/// The most flows in one order.
+pub const BATCH: usize = 128;
+
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
+/// Does nothing. Its answer shows that the worker has caught up with the policy.
+Sync,
+/// Comes with the descriptors of a guest that is in the policy mapping.
+Join(GuestId),
+/// Comes with the guest's three taps.
+Taps(GuestId),
+/// Answered with the guest's descriptors.
+Lend(GuestId),
+Sort(Vec<Sorted>),
+Kill(Vec<FlowRef>),
+Stop,
     /// Gives the socket a twin on the host. Port zero lets the host choose.
     Bind(GuestSocket),
     /// Has the twin listen, binding it first if need be.
@@ -34,22 +59,25 @@ pub enum Order {
     Release {
         inode: u64,
     },
-    Publish {
-        protocol: Transport,
-        host: SocketAddr,
-        guest: u16,
-    },
-    Addresses(Vec<IpAddr>),
+    Publish { guest: GuestId, protocol: Transport, host: SocketAddr, port: u16 },
+    Addresses(GuestId, Vec<IpAddr>),
     /// Answered with the inotify instance.
     Watcher,
     Time {
         milliseconds: u32,
     },
     /// Closes the twins of closed sockets; all ports if the guest has gone.
-    Settle {
-        guest_gone: bool,
-    },
+    Settle { guest: GuestId, gone: bool },
 }
+
+impl Order {
+/// The guest that must still be there.
+pub fn guest(&self) -> Option<GuestId> {
+match *self {
+Order::Taps(guest) | Order::Lend(guest) | Order::Addresses(guest, _) | Order::Publish { guest, .. } | Order::Settle { guest, .. } => Some(guest),
+Order::Bind(socket) | Order::Listen(socket) => Some(socket.guest),
+_ => None,
+} } }
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Done {
@@ -61,11 +89,13 @@ pub struct Done {
 pub type Answer = (u64, Result<Done, i32>);
 
 /// Waits until a worker has carried out the order.
-pub fn give(order: &Order) -> Result<(Done, Vec<OwnedFd>), Errno> {
+pub fn give(order: &Order) -> Result<(Done, Vec<OwnedFd>), Errno> { give_with(order, &[]) }
+
+pub fn give_with(order: &Order, fds: &[Fd]) -> Result<(Done, Vec<OwnedFd>), Errno> {
     // The clock tells this order's answer from those that a dead controller left.
     let number = netweir_sys::now();
     let message = serde_json::to_vec(&(number, order)).map_err(|_| Errno::INVAL)?;
-    passing::send(fixed::TO_WORKER, &message, &[])?;
+    passing::send(fixed::TO_WORKER, &message, fds)?;
     loop {
         let mut buffer = [0; 256];
         let (size @ 1.., fds) = passing::receive(fixed::TO_WORKER, &mut buffer)? else { return Err(Errno::PIPE) };

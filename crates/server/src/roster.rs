@@ -101,8 +101,8 @@ pub struct Roster {
     pub upgrades: Word,
     pub shelf_wanted: Word,
     pub shelf_started: Word,
-    /// Some of the guest's sockets escape our notice, so the controller polls for them.
-    pub polling: Word,
+    /// The row of the guest whose call this is.
+pub caller: Word,
     /// The guest's system call that the controller is answering.
     pub call: Cell<Call>,
     pub log: Log,
@@ -125,12 +125,12 @@ impl Roster {
     }
 
     pub fn wake_keeper(&self) {
-        let _ = fixed::DOORBELL.write(&1u64.to_ne_bytes());
+        fixed::ring(fixed::DOORBELL);
     }
 
-    /// Logs a line, and has `weir run` print it if it is still there.
-    pub fn tell(&self, message: &str) {
+    /// Logs a line, and has whoever reads these notices print it.
+    pub fn tell(&self, notices: netweir_sys::Fd, message: &str) {
         self.log.write(message);
-        let _ = fixed::NOTICES.send(message.as_bytes(), libc::MSG_DONTWAIT);
+        let _ = notices.send(message.as_bytes(), libc::MSG_DONTWAIT);
     }
 }

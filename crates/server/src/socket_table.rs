@@ -1,6 +1,7 @@
 //! The guest's sockets, as `/proc/net` lists them.
 
 use crate::fixed;
+use crate::state::{Handle, Handles};
 use netweir_sys::Fd;
 use std::net::{IpAddr, SocketAddr};
 
@@ -14,14 +15,13 @@ pub struct Entry {
 const ESTABLISHED: &str = "01";
 const LISTENING: &str = "0A";
 
-pub fn udp() -> Vec<Entry> {
-    read(fixed::UDP_TABLES, |_| false, None)
+pub fn udp(guest: Handles) -> Vec<Entry> { read([guest[Handle::Udp], guest[Handle::Udp6]], |_| false, None)
 }
 
-pub fn tcp_listeners() -> Vec<Entry> {
+pub fn tcp_listeners(guest: Handles) -> Vec<Entry> {
     // Listeners come first, so stop at the first connection.
     let past_listeners = |part: &[u8]| String::from_utf8_lossy(part).contains(&format!(" {ESTABLISHED} "));
-    read(fixed::TCP_TABLES, past_listeners, Some(LISTENING))
+    read([guest[Handle::Tcp], guest[Handle::Tcp6]], past_listeners, Some(LISTENING))
 }
 
 fn read(tables: [Fd; 2], enough: impl Fn(&[u8]) -> bool, state: Option<&str>) -> Vec<Entry> {

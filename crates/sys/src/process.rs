@@ -129,3 +129,20 @@ pub fn pause(nanoseconds: u64) {
     // SAFETY: no descriptors and no signal mask; `time` is a timespec that the kernel may update.
     let _ = check(unsafe { libc::syscall(libc::SYS_ppoll, 0usize, 0usize, time.as_mut_ptr(), 0usize, 0usize) });
 }
+
+/// Reads, and may first replace, the soft and hard `RLIMIT_LOCKS` of a process. Linux has not
+/// enforced it since 2.4, but children inherit it: so it can carry a tag.
+pub fn lock_limits(pid: i32, new: Option<[u64; 2]>) -> Result<[u64; 2]> {
+    let (mut old, new) = ([0u64; 2], new.as_ref().map_or(std::ptr::null(), |new| new.as_ptr()));
+    // SAFETY: `new` is null or two words, and the kernel writes two words to `old`.
+    check(unsafe { libc::syscall(libc::SYS_prlimit64, pid, libc::RLIMIT_LOCKS, new, old.as_mut_ptr()) }).map(|_| old)
+}
+
+/// The user who made a user namespace.
+pub fn namespace_owner(namespace: Fd) -> Result<u32> {
+    const NS_GET_OWNER_UID: u32 = 0xb704;
+if rustix::fs::fstatfs(namespace)?.f_type != libc::NSFS_MAGIC as rustix::fs::FsWord { return Err(Errno::INVAL); }
+    let mut user = 0u32;
+    // SAFETY: for a namespace, this request writes one `uid_t`.
+    check(unsafe { libc::ioctl(namespace.0, NS_GET_OWNER_UID as _, &raw mut user) }).map(|_| user)
+}

@@ -1,13 +1,8 @@
-//! A rate limit. Its whole state is one word, so a crash cannot leave it torn.
+//! An account against a rate. What has been spent is one word, so a crash cannot leave it torn.
 
-use crate::{Allowance, Load, MILLISECOND, SECOND, Stage};
+use crate::{scale, time_of};
 use std::cell::Cell;
 use zerocopy::FromBytes;
-
-/// How much unused time is made up for: enough to cover a late wake-up.
-const CATCH_UP: u64 = 20 * MILLISECOND;
-/// How long one flow's turn lasts.
-const TURN: u64 = 2 * MILLISECOND;
 
 #[derive(Default, FromBytes)]
 #[repr(C)]
@@ -19,30 +14,23 @@ pub struct Ceiling {
 }
 
 impl Ceiling {
-    pub fn rate(&self) -> Option<u64> {
-        Some(self.rate.get()).filter(|&rate| rate != 0)
-    }
-
-    pub fn set_rate(&self, rate: Option<u64>) {
-        self.rate.set(rate.unwrap_or(0));
-    }
-}
-
-/// `value * times / over`, without overflow on the way.
-fn scale(value: u64, times: u64, over: u64) -> u64 {
-    u64::try_from(u128::from(value) * u128::from(times) / u128::from(over.max(1))).unwrap_or(u64::MAX)
-}
-
-impl Stage for Ceiling {
-    fn allowance(&self, now: u64) -> Allowance {
-        match self.paid_at.get() {
-            paid_at if paid_at > now => Allowance::NotBefore(paid_at),
-            _ => Allowance::Bytes(scale(self.rate.get(), TURN, 8 * SECOND)),
+    /// What is still owed is paid at the new rate.
+    pub fn set_rate(&self, now: u64, rate: u64) {
+        let old = self.rate.replace(rate);
+        if old != rate && self.paid_at.get() > now {
+            self.paid_at.set(if rate == 0 { 0 } else { now.saturating_add(scale(self.paid_at.get() - now, old, rate)) });
         }
     }
 
-    fn charge(&self, now: u64, load: Load) {
-        let start = self.paid_at.get().max(now.saturating_sub(CATCH_UP));
-        self.paid_at.set(start.saturating_add(scale(load.bytes, 8 * SECOND, self.rate.get())));
+    pub fn paid_at(&self) -> u64 {
+        self.paid_at.get()
+    }
+
+    /// Time that went unused is made up for, as far back as `credit`.
+    pub fn charge(&self, now: u64, bytes: u64, credit: u64) {
+        if self.rate.get() != 0 {
+            let start = self.paid_at.get().max(now.saturating_sub(credit));
+            self.paid_at.set(start.saturating_add(time_of(bytes, self.rate.get())));
+        }
     }
 }

@@ -1,6 +1,6 @@
 //! What payload costs: the IP bytes of the 1500-byte packets that it stands for.
 
-const PACKET: u64 = 1500;
+pub const PACKET: u64 = 1500;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Load {
@@ -32,6 +32,11 @@ impl Framing {
     /// The stream payload that fills whole packets, at least one, within `bytes`.
     pub fn stream_payload(self, bytes: u64) -> u64 {
         (bytes / PACKET).max(1) * (PACKET - self.tcp_headers())
+    }
+
+    /// A segment, which may carry nothing.
+    pub fn segment(self, payload: u64) -> Load {
+        if payload == 0 { Load { bytes: self.tcp_headers(), packets: 1 } } else { self.stream(payload) }
     }
 
     /// A datagram with an eight-byte header, in fragments if need be.

@@ -33,11 +33,19 @@ impl<T> Turns<T> {
         if busy { self.busy.pop_front() } else { self.woken.pop_front() }
     }
 
-    pub fn len(&self) -> usize {
-        self.woken.len() + self.busy.len()
-    }
 
     pub fn is_empty(&self) -> bool {
-        self.len() == 0
+        self.woken.is_empty() && self.busy.is_empty()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn woken_flows_go_first_and_cannot_starve_busy_ones() {
+        let mut turns = super::Turns::default();
+        "abc".chars().for_each(|flow| turns.again(flow));
+        "XY".chars().for_each(|flow| turns.wake(flow));
+        assert_eq!(std::iter::from_fn(|| turns.take()).collect::<String>(), "XaYbc");
     }
 }

@@ -3,6 +3,8 @@
 /// Where a conditional jump goes: a label, or `NEXT`.
 pub type Target = &'static str;
 pub const NEXT: Target = "";
+/// The instruction after the next.
+pub const SKIP: Target = " ";
 
 pub const LOAD_WORD: u16 = 0x20;
 pub const LOAD_HALF: u16 = 0x28;
@@ -61,9 +63,7 @@ impl Assembler {
         let mut out = Vec::new();
         for (index, &(code, operand, yes, no)) in self.code.iter().enumerate() {
             let distance = |target: Target| {
-                if target == NEXT {
-                    return 0;
-                }
+                if target == NEXT || target == SKIP { return u8::from(target == SKIP); }
                 let label = self.labels.iter().find(|label| label.0 == target);
                 let steps = label.and_then(|label| label.1.checked_sub(index + 1));
                 steps.and_then(|steps| u8::try_from(steps).ok()).expect("a label shortly ahead")

@@ -117,3 +117,10 @@ pub fn refusal(remote: SocketAddr, guest: SocketAddr, sequence: u32) -> Vec<u8> 
     (header.rst, header.ack) = (true, true);
     header.to_bytes().to_vec()
 }
+
+/// The segment that resets a connection whose receiver expects `sequence`.
+pub fn reset(source: u16, destination: u16, sequence: u32) -> Vec<u8> {
+    let mut header = etherparse::TcpHeader::new(source, destination, sequence, 0);
+    header.rst = true;
+    header.to_bytes().to_vec()
+}

@@ -25,9 +25,9 @@ pub struct Verdicts {
     rest: u32,
 }
 
-const ALL: u32 = u32::MAX;
-const PASS: u32 = 0;
-const DROP: u32 = 2;
+pub(crate) const ALL: u32 = u32::MAX;
+pub(crate) const PASS: u32 = 0;
+pub(crate) const DROP: u32 = 2;
 
 impl Verdicts {
     pub const SIGNALS: Verdicts = Verdicts { signal: ALL, refusal: 0, datagram: 0, unwanted: 0, rest: 0 };
@@ -46,14 +46,14 @@ impl Verdicts {
     }
 }
 
-const IP: u32 = 14;
-const TCP_FLAGS: u32 = IP + 13;
-const SYN: u32 = 0x02;
-const RST: u32 = 0x04;
-const ACK: u32 = 0x10;
+pub(crate) const IP: u32 = 14;
+pub(crate) const TCP_FLAGS: u32 = IP + 13;
+pub(crate) const SYN: u32 = 0x02;
+pub(crate) const RST: u32 = 0x04;
+pub(crate) const ACK: u32 = 0x10;
 
 /// Leaves the protocol in A and the IP header's size in X.
-fn find_transport(code: &mut Assembler) {
+pub(crate) fn find_transport(code: &mut Assembler) {
     code.op(LOAD_HALF, 12).jump(IF_EQUAL, 0x0800, NEXT, "not v4");
     code.op(LOAD_HALF, IP + 6).jump(IF_ANY_BIT, 0x3fff, "datagram", NEXT);
     code.op(HEADER_SIZE_TO_X, IP).op(LOAD_BYTE, IP + 9).goto("transport");

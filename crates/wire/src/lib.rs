@@ -5,6 +5,8 @@
 pub mod bpf;
 pub mod build;
 pub mod classify;
+pub mod cut;
+pub mod detour;
 pub mod icmp;
 mod parse;
 pub mod template;
@@ -28,6 +30,9 @@ pub const UDP_HEADER: usize = 8;
 pub const LINK_ADDRESS: [u8; 6] = [2, b'w', b'e', b'i', b'r', 1];
 /// The source address of frames that the worker makes.
 pub const WORKER_ADDRESS: [u8; 6] = [2, b'w', b'e', b'i', b'r', 2];
+
+/// The source address of frames that the worker has held and lets go on.
+pub const PASSED_ADDRESS: [u8; 6] = [2, b'w', b'e', b'i', b'r', 3];
 
 /// The interface on which a frame reaches a guest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

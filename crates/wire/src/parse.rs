@@ -45,7 +45,13 @@ impl<'a> Packet<'a> {
         if bytes.first()? >> 4 == 4 { Packet::v4(bytes) } else { Packet::v6(bytes) }
     }
 
-    fn v4(bytes: &'a [u8]) -> Option<Packet<'a>> {
+    /// What it carries behind its TCP header, or behind the eight bytes of any other.
+pub fn data_size(&self) -> u64 {
+let header = Segment::parse(&self.ip, self.payload).map_or(UDP_HEADER, |segment| segment.header.len());
+self.payload.len().saturating_sub(header) as u64
+}
+
+fn v4(bytes: &'a [u8]) -> Option<Packet<'a>> {
         let header = Ipv4HeaderSlice::from_slice(bytes).ok()?;
         let (source, destination) = (header.source().into(), header.destination().into());
         Some(Packet {
@@ -138,7 +144,9 @@ pub struct Segment<'a> {
     pub sequence: u32,
     pub acknowledgement: u32,
     pub syn: bool,
-    pub reset: bool,
+    pub ack: bool,
+pub fin: bool,
+pub reset: bool,
     pub header: &'a [u8],
 }
 
@@ -151,7 +159,9 @@ impl<'a> Segment<'a> {
             sequence: header.sequence_number(),
             acknowledgement: header.acknowledgment_number(),
             syn: header.syn(),
-            reset: header.rst(),
+            ack: header.ack(),
+fin: header.fin(),
+reset: header.rst(),
             header: header.slice(),
         })
     }

@@ -2,27 +2,35 @@
 
 use crate::fixed;
 use netweir_control::protocol::LONGEST_REQUEST;
-use netweir_sys::{Errno, Fd, Result};
+use netweir_sys::{Errno, Fd, Result, passing};
 use rustix::event::PollFlags;
-use rustix::net::{SocketFlags, accept_with, sockopt};
+use rustix::net::{SocketFlags, accept_with};
 use std::os::fd::OwnedFd;
 
-/// For each kind of client. A further one takes the place of the one that has been idle longest.
-const MOST_CLIENTS: usize = 32;
+/// For each guest and each user. A further one takes the place of the one that has been idle longest.
+const MOST_ALIKE: usize = 32;
+const MOST_CLIENTS: usize = 256;
+/// Unanswered requests and unread answers together. Beyond it, the client with most is dropped.
+const MOST_BUFFERED: usize = 8 * LONGEST_REQUEST;
 
-/// What a client may ask, by what the kernel says about it.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Rights {
-    None,
-    /// It is in the guest's network, and may only look.
-    Guest,
-    Owner,
+/// What the kernel says about a client.
+#[derive(Clone, Copy)]
+pub struct Peer {
+    /// The cookie of its network namespace.
+    pub network: u64,
+    pub pid: i32,
+    pub user: u32,
+    pub group: u32,
 }
 
 struct Client {
     socket: OwnedFd,
-    rights: Rights,
+    peer: Peer,
     input: Vec<u8>,
+    /// Where the first request in `input` ends, if it is whole.
+    end: Option<usize>,
+    /// Those that came with it.
+    fds: Vec<OwnedFd>,
     output: Vec<u8>,
     sent: usize,
     last_active: u64,
@@ -30,91 +38,107 @@ struct Client {
 
 pub struct Clients {
     all: Vec<Client>,
-    host_network: u64,
-    guest_network: u64,
+    buffer: Vec<u8>,
 }
 
 impl Clients {
-    pub fn new(guest_network: u64) -> Result<Clients> {
+    pub fn new() -> Result<Clients> {
         rustix::io::ioctl_fionbio(fixed::CONTROL, true)?;
-        Ok(Clients { all: Vec::new(), host_network: fixed::CONTROL.namespace()?, guest_network })
+        Ok(Clients { all: Vec::new(), buffer: vec![0; 64 << 10] })
     }
 
     /// The listener, then each client.
     pub fn sources(&self) -> impl Iterator<Item = (Fd, PollFlags)> {
-        let wanted = |client: &Client| {
-            if client.output.is_empty() && !client.input.contains(&b'\n') { PollFlags::IN } else { PollFlags::OUT }
-        };
-        [(fixed::CONTROL, PollFlags::IN)]
-            .into_iter()
-            .chain(self.all.iter().map(move |client| (Fd::of(&client.socket), wanted(client))))
+        let wanted = |client: &Client| if client.is_reading() { PollFlags::IN } else { PollFlags::OUT };
+        let clients = self.all.iter().map(move |client| (Fd::of(&client.socket), wanted(client)));
+        [(fixed::CONTROL, PollFlags::IN)].into_iter().chain(clients)
     }
 
     /// `ready` is in the order of [`Clients::sources`]. Each client gets one answer at most.
-    pub fn serve(&mut self, ready: &[PollFlags], mut answer: impl FnMut(&[u8], Rights) -> Vec<u8>) {
-        let mut flags = ready[1..].iter();
-        self.all
-            .retain_mut(|client| flags.next().is_some_and(PollFlags::is_empty) || client.serve(&mut answer).is_ok());
-        if !ready[0].is_empty()
-            && let Ok(socket) = accept_with(fixed::CONTROL, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC)
-        {
-            self.admit(socket);
-        }
-    }
-
-    fn admit(&mut self, socket: OwnedFd) {
-        let same_user = sockopt::socket_peercred(&socket)
-            .is_ok_and(|peer| peer.uid == rustix::process::geteuid() || peer.uid.is_root());
-        // The accepted end of a Unix socket is made in the network namespace of the end that connects.
-        let rights = match Fd::of(&socket).namespace() {
-            Ok(network) if network == self.guest_network => Rights::Guest,
-            Ok(network) if network == self.host_network && same_user => Rights::Owner,
-            _ => Rights::None,
-        };
-        let alike = self.all.iter().enumerate().filter(|(_, client)| client.rights == rights);
-        if alike.clone().count() >= MOST_CLIENTS
-            && let Some((index, _)) = alike.min_by_key(|(_, client)| client.last_active)
+    pub fn serve(&mut self, ready: &[PollFlags], mut answer: impl FnMut(&[u8], Peer, Vec<OwnedFd>) -> Vec<u8>) {
+        let (mut flags, buffer) = (ready[1..].iter(), &mut self.buffer);
+        self.all.retain_mut(|client| {
+            flags.next().is_some_and(PollFlags::is_empty) || client.serve(buffer, &mut answer).is_ok()
+        });
+        let size = |client: &Client| client.input.len() + client.output.len();
+        if self.all.iter().map(size).sum::<usize>() > MOST_BUFFERED
+            && let Some(index) = (0..self.all.len()).max_by_key(|&index| size(&self.all[index]))
         {
             self.all.remove(index);
         }
-        self.all.push(Client {
-            socket,
-            rights,
-            input: Vec::new(),
-            output: Vec::new(),
-            sent: 0,
-            last_active: netweir_sys::now(),
-        });
+        if !ready[0].is_empty()
+            && let Ok(socket) = accept_with(fixed::CONTROL, SocketFlags::NONBLOCK | SocketFlags::CLOEXEC)
+        {
+            let _ = self.admit(socket);
+        }
+    }
+
+    fn admit(&mut self, socket: OwnedFd) -> Result<()> {
+        let [pid, user, group]: [u32; 3] = Fd::of(&socket).get(libc::SOL_SOCKET, libc::SO_PEERCRED)?;
+        // The accepted end of a Unix socket is made in the network namespace of the end that connects.
+        let peer = Peer { network: Fd::of(&socket).namespace()?, pid: pid.cast_signed(), user, group };
+        let alike = |one: Peer, other: Peer| (one.network, one.user) == (other.network, other.user);
+        let count = |same: &dyn Fn(Peer) -> bool| self.all.iter().filter(|client| same(client.peer)).count();
+        let idlest = |same: &dyn Fn(Peer) -> bool| {
+            (0..self.all.len()).filter(|&index| same(self.all[index].peer)).min_by_key(|&index| self.all[index].last_active)
+        };
+        let victim = if count(&|other| alike(peer, other)) >= MOST_ALIKE {
+            idlest(&|other| alike(peer, other))
+        } else if self.all.len() >= MOST_CLIENTS {
+            let users = self.all.iter().map(|client| client.peer.user);
+            let greediest = users.max_by_key(|&user| count(&|other| other.user == user));
+            idlest(&|other| Some(other.user) == greediest)
+        } else {
+            None
+        };
+        victim.map(|index| self.all.remove(index));
+        let (input, fds, output) = Default::default();
+        self.all.push(Client { socket, peer, input, end: None, fds, output, sent: 0, last_active: netweir_sys::now() });
+        Ok(())
     }
 }
 
 impl Client {
+    fn is_reading(&self) -> bool {
+        self.output.is_empty() && self.end.is_none()
+    }
+
+    fn find_end(&mut self, from: usize) {
+        self.end = self.input[from..].iter().position(|&byte| byte == b'\n').map(|at| from + at);
+    }
+
     /// An error ends the connection.
-    fn serve(&mut self, answer: &mut impl FnMut(&[u8], Rights) -> Vec<u8>) -> Result<()> {
+    fn serve(&mut self, buffer: &mut [u8], answer: &mut impl FnMut(&[u8], Peer, Vec<OwnedFd>) -> Vec<u8>) -> Result<()> {
         let socket = Fd::of(&self.socket);
         self.last_active = netweir_sys::now();
-        if self.output.is_empty() && !self.input.contains(&b'\n') {
-            let mut buffer = [0; 4096];
-            match socket.receive(&mut buffer, 0) {
-                Ok(0) if self.input.is_empty() => return Err(Errno::PIPE),
+        if self.is_reading() {
+            let before = self.input.len();
+            match passing::receive(socket, buffer) {
+                Ok((0, _)) if self.input.is_empty() => return Err(Errno::PIPE),
                 // A last request may lack its newline.
-                Ok(0) => self.input.push(b'\n'),
-                Ok(size) => self.input.extend(&buffer[..size]),
+                Ok((0, _)) => self.input.push(b'\n'),
+                Ok((size, fds)) => {
+                    self.input.extend(&buffer[..size]);
+                    if !fds.is_empty() {
+                        self.fds = fds;
+                    }
+                }
                 Err(Errno::AGAIN) => {}
                 Err(errno) => return Err(errno),
             }
+            self.find_end(before);
         }
         if self.output.is_empty() {
-            let end = self.input.iter().position(|&byte| byte == b'\n');
-            if end.unwrap_or(self.input.len()) > LONGEST_REQUEST {
-                socket.send(&answer(&self.input, self.rights), 0)?;
+            if self.end.unwrap_or(self.input.len()) > LONGEST_REQUEST {
+                socket.send(&answer(&self.input, self.peer, Vec::new()), 0)?;
                 return Err(Errno::MSGSIZE);
             }
-            if let Some(end) = end {
-                let line: Vec<_> = self.input.drain(..=end).collect();
-                let line = line.trim_ascii();
-                if !line.is_empty() {
-                    self.output = answer(line, self.rights);
+            if let Some(end) = self.end {
+                let rest = self.input.split_off(end + 1);
+                let line = std::mem::replace(&mut self.input, rest);
+                self.find_end(0);
+                if !line.trim_ascii().is_empty() {
+                    self.output = answer(line.trim_ascii(), self.peer, std::mem::take(&mut self.fds));
                 }
             }
         }

@@ -1,10 +1,8 @@
 //! Noticing that the host's addresses or routes changed.
 
-use crate::guests::mirror::{self, Plan};
+
 use crate::netlink::{self, Netlink};
-use crate::orders::{self, Order};
-use crate::roster::Roster;
-use netweir_control::Settings;
+
 use netweir_sys::{Fd, Result, now};
 use netweir_tree::MILLISECOND;
 use rustix::net::netlink::SocketAddrNetlink;
@@ -17,7 +15,7 @@ const GROUPS: u32 = 0x1 | 0x10 | 0x40 | 0x80 | 0x100 | 0x400 | 1 << 18;
 
 pub struct HostChanges {
     socket: OwnedFd,
-    applied: Option<Plan>,
+    
     due: Option<u64>,
     /// A host that changes all the time gets a tenth of our time at most.
     not_before: u64,
@@ -28,7 +26,7 @@ impl HostChanges {
     pub fn new() -> Result<HostChanges> {
         let socket = netlink::open()?;
         rustix::net::bind(&socket, &SocketAddrNetlink::new(0, GROUPS))?;
-        Ok(HostChanges { socket, applied: None, due: None, not_before: 0, changed: false })
+        Ok(HostChanges { socket,  due: None, not_before: 0, changed: false })
     }
 
     pub fn socket(&self) -> Fd {
@@ -46,22 +44,10 @@ impl HostChanges {
         }
     }
 
-    /// Brings the guest level with the host.
-    pub fn follow(&mut self, settings: &Settings, roster: &Roster) {
+    /// Has `work` bring the guests level with the host.
+    pub fn follow(&mut self, work: impl FnOnce()) {
         let started = now();
-        let result = mirror::survey(settings).and_then(|plan| {
-            if self.applied.as_ref() != Some(&plan) {
-                mirror::apply(&plan, settings)?;
-                orders::give(&Order::Addresses(plan.addresses.iter().map(|address| address.ip).collect()))?;
-                self.applied = Some(plan);
-            }
-            Ok(())
-        });
-        if let Err(errno) = result {
-            roster.tell(&format!(
-                "cannot give the command the host's addresses: {errno}; it has only the loopback until they change"
-            ));
-        }
+        work();
         self.not_before = now() + 9 * (now() - started);
         self.due = std::mem::take(&mut self.changed).then(|| self.not_before.max(now() + SECOND_LOOK));
     }

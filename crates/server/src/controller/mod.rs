@@ -1,33 +1,54 @@
-//! The controller does everything that may be slow or needs files: control requests,
-//! the guest's `bind` and `listen` calls, and following the host's network.
+//! The controller does everything that may be slow or needs files: control requests, the
+//! guests' `bind` and `listen` calls, sorting flows into VIFs, and following the host's network.
 //!
-//! It keeps nothing that matters, so it can be killed at any time.
+//! All that matters is in the policy mapping, so it can be killed at any time.
 
+mod attaching;
+mod catalog;
+mod census;
 mod clients;
+mod draft;
 mod host_changes;
 mod polling;
 mod requests;
+mod rights;
+mod shapes;
+mod sorting;
 mod supervisor;
 mod upgrade;
+mod vetting;
 mod views;
+mod vifs;
+mod visitors;
 
 use crate::fixed;
 use crate::keeper::Shared;
 use crate::orders::{self, Order};
+use crate::policy::{Change, Policies};
+use crate::state::{GuestId, State};
+use catalog::Catalog;
 use clients::Clients;
 use host_changes::HostChanges;
-use netweir_control::Settings;
+use netweir_control::ServerSettings;
 use netweir_sys::{Fd, now};
 use netweir_tree::SECOND;
-use polling::Polling;
 use rustix::event::{PollFd, PollFlags, Timespec};
+use std::collections::BTreeMap;
 use supervisor::Supervisor;
+use visitors::Visitor;
 
 struct Controller {
     shared: Shared,
-    settings: Settings,
+    state: &'static State,
+    policies: &'static Policies,
+    settings: ServerSettings,
+    /// The cookie of the network namespace that the server is in.
+    network: u64,
+    catalog: Catalog,
+    visitors: BTreeMap<GuestId, Visitor>,
     supervisor: Supervisor,
-    polling: Polling,
+    /// When to look for attachments that nothing uses any more.
+    next_tidying: Option<u64>,
     /// An upgrade is due once its answer has been sent.
     upgrading: bool,
 }
@@ -35,78 +56,89 @@ struct Controller {
 pub fn run(shared: Shared) -> Result<(), String> {
     let settings = fixed::settings()?;
     let failed = |errno| format!("cannot start: {errno}");
-    let guest_network = fixed::LINK_REPLAY.namespace().map_err(failed)?;
-    let mut clients = Clients::new(guest_network).map_err(failed)?;
-    let polling = Polling::new().map_err(failed)?;
-    let talking = [fixed::STATE, fixed::ROSTER, fixed::SETTINGS, fixed::CONTROL, fixed::NOTICES, fixed::TO_WORKER];
-    let guest = [fixed::RELAY_NETLINK, fixed::GUEST_NETLINK, fixed::CALLS];
-    fixed::keep_only(&[&talking[..], &guest, &fixed::TCP_TABLES, &fixed::UDP_TABLES].concat());
+    let mut clients = Clients::new().map_err(failed)?;
+    let bells = [fixed::WORKER_BELL, fixed::CONTROLLER_BELL];
+    let mappings = [fixed::STATE, fixed::POLICY, fixed::ROSTER, fixed::SETTINGS];
+    fixed::keep_only(&[&bells[..], &mappings, &[fixed::CONTROL, fixed::NOTICES, fixed::TO_WORKER]].concat());
     // Keeps the number from being given to anything else.
     fixed::NULL.copy_to(fixed::NEW_BINARY).map_err(failed)?;
 
     let mut host = HostChanges::new().map_err(failed)?;
-    host.follow(&settings, shared.roster);
-    let supervisor = Supervisor::new(shared.roster, guest_network);
-    let mut controller = Controller { shared, settings, supervisor, polling, upgrading: false };
-    if controller.settings.supervised {
-        controller.supervisor.resume();
-    } else {
-        shared.roster.polling.set(true);
-    }
+    let mut controller = Controller {
+        shared,
+        state: shared.state,
+        policies: shared.policies,
+        settings,
+        network: fixed::CONTROL.namespace().map_err(failed)?,
+        catalog: Catalog::open(shared.policies),
+        visitors: BTreeMap::new(),
+        supervisor: Supervisor::new(shared.roster),
+        next_tidying: None,
+        upgrading: false,
+    };
+    // A predecessor may have died between a change and its announcement.
+    controller.announce(Change::Everything);
+    controller.restore_visitors().map_err(failed)?;
     loop {
-        let alive = !shared.state.guest_gone.get();
-        let calls = if alive && controller.settings.supervised { fixed::CALLS } else { Fd(-1) };
-        let polling = (alive && shared.roster.polling.is_set()).then(|| controller.polling.due());
-        let mut sources = vec![(calls, PollFlags::IN), (host.socket(), PollFlags::IN)];
-        sources.extend(clients.sources());
-        let ready = wait(&sources, polling.into_iter().chain(host.due()).min());
-
-        if ready[0].contains(PollFlags::IN) {
-            controller.supervisor.answer_next();
-        } else if ready[0].contains(PollFlags::HUP) {
-            controller.settle();
+        if controller.policies.stopping.get() {
+            let _ = orders::give(&Order::Stop);
         }
-        host.notice(!ready[1].is_empty());
-        if host.due().is_some_and(|time| time <= now()) {
-            host.follow(&controller.settings, shared.roster);
-        }
-        if polling.is_some_and(|time| time <= now()) {
-            controller.polling.scan(shared.state);
-            if controller.guest_has_gone() {
-                controller.settle();
-            }
-        }
-        clients.serve(&ready[2..], |line, rights| controller.answer(line, rights));
+        controller.turn(&mut host, &mut clients);
         if std::mem::take(&mut controller.upgrading) {
             upgrade::begin();
         }
     }
 }
 
-/// What each source is ready for. A negative descriptor is passed over.
+/// What each source is ready for.
 fn wait(sources: &[(Fd, PollFlags)], until: Option<u64>) -> Vec<PollFlags> {
-    let mut polled: Vec<_> =
-        sources.iter().filter(|(fd, _)| fd.0 >= 0).map(|(fd, flags)| PollFd::new(fd, *flags)).collect();
+    let mut polled: Vec<_> = sources.iter().map(|(fd, flags)| PollFd::new(fd, *flags)).collect();
     let left = until.map(|time| time.saturating_sub(now()));
     let left =
         left.map(|ns| Timespec { tv_sec: (ns / SECOND).cast_signed(), tv_nsec: (ns % SECOND).cast_signed() as _ });
     let _ = rustix::event::poll(&mut polled, left.as_ref());
-    let mut results = polled.iter().map(PollFd::revents);
-    sources.iter().map(|(fd, _)| (fd.0 >= 0).then(|| results.next()).flatten().unwrap_or(PollFlags::empty())).collect()
+    polled.iter().map(PollFd::revents).collect()
 }
 
 impl Controller {
-    /// Whether the command and all its descendants have ended.
-    fn guest_has_gone(&mut self) -> bool {
-        if self.settings.supervised {
-            fixed::CALLS.poll(libc::POLLIN, 0) & libc::POLLHUP != 0
-        } else {
-            !self.polling.finds_a_process(self.settings.pid, self.shared.roster)
+    fn turn(&mut self, host: &mut HostChanges, clients: &mut Clients) {
+        let running = || self.visitors.values().filter(|visitor| !self.state.guest(visitor.id).gone.get());
+        let calling: Vec<_> = running().filter_map(|visitor| Some((visitor.id, visitor.calls()?))).collect();
+        let polled: Vec<_> = running().filter_map(|visitor| Some((visitor.id, visitor.next_poll()?))).collect();
+        let mut sources = vec![(fixed::CONTROLLER_BELL, PollFlags::IN), (host.socket(), PollFlags::IN)];
+        sources.extend(calling.iter().map(|&(_, calls)| (calls, PollFlags::IN)).chain(clients.sources()));
+        let ready = wait(&sources, polled.iter().map(|poll| poll.1).chain(host.due()).chain(self.next_tidying).min());
+        let is_due = |time: Option<u64>| time.is_some_and(|time| time <= now());
+
+        // Before the next calls: a claim on a port may be replaced by them.
+        if !ready[0].is_empty() {
+            let _ = fixed::CONTROLLER_BELL.read(&mut [0; 8]);
+            self.sort_new_flows();
         }
+        for (&(guest, _), flags) in calling.iter().zip(&ready[2..]) {
+            match self.visitors.get_mut(&guest) {
+                Some(visitor) if flags.contains(PollFlags::IN) => self.supervisor.answer_next(visitor),
+                Some(_) if !flags.is_empty() => self.settle(guest),
+                _ => {}
+            }
+        }
+        host.notice(!ready[1].is_empty());
+        if is_due(host.due()) {
+            host.follow(|| self.visitors.values_mut().for_each(|visitor| visitor.mirror(self.shared.roster)));
+        }
+        for (guest, _) in polled.into_iter().filter(|&(_, time)| is_due(Some(time))) {
+            self.poll(guest);
+        }
+        if is_due(self.next_tidying) {
+            self.tidy();
+        }
+        self.see_visitors_off();
+        clients.serve(&ready[2 + calling.len()..], |line, peer, fds| self.answer(line, peer, fds));
     }
 
-    fn settle(&mut self) {
-        let guest_gone = self.shared.state.guest_gone.get() || self.guest_has_gone();
-        let _ = orders::give(&Order::Settle { guest_gone });
+    /// The worker follows before it moves another byte.
+    fn announce(&self, change: Change) {
+        self.policies.announce(change);
+        fixed::ring(fixed::WORKER_BELL);
     }
 }

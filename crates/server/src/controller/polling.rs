@@ -1,42 +1,37 @@
 //! Finding the guest's listeners and processes by looking, when nothing tells us of them:
 //! in a nested run, for 32-bit programs, and when inotify is used up.
 
-use crate::fixed;
+use super::census::{Census, namespace_of};
 use crate::orders::{self, GuestSocket, Order};
 use crate::roster::{Role, Roster};
 use crate::socket_table::{self, Entry};
-use crate::state::{Origin, State};
+use crate::state::{GuestId, Handles, Origin, State};
 use netweir_control::Transport;
-use netweir_sys::{Result, now};
+use netweir_sys::now;
 use netweir_tree::MILLISECOND;
 use std::collections::HashSet;
 
 const INTERVAL: u64 = 100 * MILLISECOND;
 
+#[derive(Default)]
 pub struct Polling {
     due: u64,
-    /// The inode of the guest's network namespace.
-    namespace: u64,
-    /// The process that was last found in it.
+    /// The process that was last found in the guest's network namespace.
     member: Option<i32>,
 }
 
 impl Polling {
-    pub fn new() -> Result<Polling> {
-        Ok(Polling { due: 0, namespace: rustix::fs::fstat(fixed::GUEST_NAMESPACE)?.st_ino, member: None })
-    }
-
     pub fn due(&self) -> u64 {
         self.due
     }
 
     /// Gives each new listener a twin, and releases the twins of those that have gone.
-    pub fn scan(&mut self, state: &State) {
-        let (tcp, udp) = (socket_table::tcp_listeners(), socket_table::udp());
+    pub fn scan(&mut self, state: &State, guest: GuestId, handles: Handles) {
+        let (tcp, udp) = (socket_table::tcp_listeners(handles), socket_table::udp(handles));
         let present: HashSet<_> = tcp.iter().chain(&udp).map(|entry| entry.inode).collect();
         let mut known = HashSet::new();
         for (_, port) in
-            state.ports.rows().filter(|(_, port)| matches!(port.origin.get(), Origin::TWIN | Origin::TARGET))
+            state.ports.rows().filter(|(_, port)| port.guest_id.get() == guest && matches!(port.origin.get(), Origin::TWIN | Origin::TARGET))
         {
             let inode = port.owner.get();
             known.insert(inode);
@@ -46,7 +41,7 @@ impl Polling {
         }
         for (protocol, entries) in [(Transport::Tcp, &tcp), (Transport::Udp, &udp)] {
             for entry in entries.iter().filter(|entry| !entry.connected && !known.contains(&entry.inode)) {
-                let socket = describe(protocol, entry, entries);
+                let socket = describe(guest, protocol, entry, entries);
                 let _ =
                     orders::give(&if protocol == Transport::Tcp { Order::Listen(socket) } else { Order::Bind(socket) });
             }
@@ -54,15 +49,10 @@ impl Polling {
         self.due = now() + INTERVAL;
     }
 
-    pub fn finds_a_process(&mut self, first: i32, roster: &Roster) -> bool {
-        let inside = |pid: &i32| {
-            *pid != roster.pid(Role::Porter)
-                && rustix::fs::stat(format!("/proc/{pid}/ns/net")).is_ok_and(|link| link.st_ino == self.namespace)
-        };
-        let everyone = || {
-            let entries = std::fs::read_dir("/proc").into_iter().flatten().flatten();
-            entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).find(inside)
-        };
+    pub fn finds_a_process(&mut self, first: i32, census: &Census, roster: &Roster) -> bool {
+        let theirs = |pid: &i32| *pid != roster.pid(Role::Porter);
+        let inside = |pid: &i32| theirs(pid) && namespace_of(*pid) == Some(census.namespace);
+        let everyone = || census.processes().find(theirs);
         // Twice, since a process that forks and exits can slip through one pass.
         let member = Some(self.member.unwrap_or(first)).filter(inside).or_else(everyone).or_else(everyone);
         self.member = member;
@@ -71,9 +61,8 @@ impl Polling {
 }
 
 /// The table does not show options, so they are inferred.
-fn describe(protocol: Transport, entry: &Entry, all: &[Entry]) -> GuestSocket {
-    GuestSocket {
-        inode: entry.inode,
+fn describe(guest: GuestId, protocol: Transport, entry: &Entry, all: &[Entry]) -> GuestSocket {
+    GuestSocket { guest, inode: entry.inode,
         watch: 0,
         protocol,
         address: entry.local,

@@ -1,12 +1,17 @@
 //! What each control request does, and who may ask it.
 
-use super::clients::Rights;
+use super::clients::Peer;
+use super::rights::Caller;
+use super::visitors::Visitor;
+use crate::fixed;
+use crate::state::{GuestId, Handle};
+use std::os::fd::OwnedFd;
 use super::{Controller, upgrade, views};
 use crate::guests::command::describe;
 use crate::orders::{self, Order};
 use crate::uplinks::unspecified;
 use netweir_control::Publish;
-use netweir_control::protocol::{Envelope, LONGEST_REQUEST, Request, Response, VERSION};
+use netweir_control::protocol::{Envelope, LONGEST_REQUEST, Request, Response, STOPPED, VERSION};
 use netweir_sys::Errno;
 use serde::{Deserialize, Serialize};
 
@@ -42,50 +47,53 @@ fn parse(line: &[u8]) -> Result<Request, String> {
 }
 
 impl Controller {
-    pub(super) fn answer(&mut self, request: &[u8], rights: Rights) -> Vec<u8> {
-        let result = parse(request).and_then(|request| self.carry_out(request, rights));
+    pub(super) fn answer(&mut self, request: &[u8], peer: Peer, fds: Vec<OwnedFd>) -> Vec<u8> {
+        let result = self.identify(peer).and_then(|caller| self.carry_out(parse(request)?, caller, fds));
         result.unwrap_or_else(|message| line(&Response::<()>::Error(message)))
     }
 
-    fn carry_out(&mut self, request: Request, rights: Rights) -> Result<Vec<u8>, String> {
-        let looking = matches!(
-            request,
-            Request::Status | Request::Flows { .. } | Request::Stats | Request::Traffic | Request::Log
-        );
-        if rights < if looking { Rights::Guest } else { Rights::Owner } {
-            return Err(
-                "permission denied: only the server's owner may ask this, from the network that it was started in"
-                    .into(),
-            );
+    fn carry_out(&mut self, request: Request, caller: Caller, fds: Vec<OwnedFd>) -> Result<Vec<u8>, String> {
+        use Request::{Configure, Stop, Time, Upgrade};
+        if matches!(request, Configure { .. } | Stop | Time { .. } | Upgrade { .. }) || (self.settings.shared && matches!(request, Request::Log)) {
+            caller.must_own_the_server()?;
         }
-        let (shared, settings) = (self.shared, &self.settings);
+        let below = |controller: &Controller, path: Option<String>| controller.find_vif(path.as_deref().unwrap_or("/"));
         Ok(match request {
-            Request::Status => ok(views::server(shared, settings)),
-            Request::Flows { .. } => ok(views::flows(shared.state, settings)),
-            Request::Stats => ok(views::stats(shared.state, settings)),
-            Request::Traffic => ok(views::traffic(shared.state)),
-            Request::Log => ok(shared.roster.log.entries()),
-            Request::Time { milliseconds } if milliseconds > LONGEST_TIMING_MS => {
-                return Err(format!("layers can be timed for {LONGEST_TIMING_MS} ms at most"));
+            Request::Status => ok(self.describe_server(caller)),
+            Request::Vifs { path } => {
+                self.tidy();
+                ok(self.describe_tree(caller, below(self, path)?))
             }
-            Request::Time { milliseconds } => {
-                ok(orders::give(&Order::Time { milliseconds }).map(drop).map_err(describe)?)
-            }
-            Request::Vifs { .. } => ok(views::server(shared, settings).vifs),
-            Request::AddVif(_)
-            | Request::SetVif(_)
-            | Request::RemoveVif { .. }
-            | Request::Move { .. }
-            | Request::Nice { .. }
-            | Request::Configure { .. }
-            | Request::Kill { .. }
-            | Request::Stop => return Err("this server's tree cannot be changed".into()),
-            Request::Publish(ports) => ok(self.publish(ports)?),
-            Request::Settle => {
-                self.settle();
+            Request::Flows { path } => ok(self.describe_flows(caller, below(self, path)?)),
+            Request::Stats => ok(views::stats(self.state, &self.settings)),
+            Request::Traffic { guest } => ok(views::traffic(self.state, self.find_guest(caller, guest)?)),
+            Request::Log => ok(self.shared.roster.log.entries()),
+            Request::AddVif(change) => ok(self.add_vif(caller, &change)?),
+            Request::SetVif(change) => ok(self.set_vif(caller, self.find_vif(&change.path)?, &change)?),
+            Request::RemoveVif { path } => ok(self.remove_vif(caller, &path)?),
+            Request::Move { pid, fd, path } => ok(self.move_to(caller, pid, fd, self.find_vif(&path)?)?),
+            Request::Nice { pid, rate } => ok(self.nice(caller, pid, rate)?),
+            Request::Enter { name, path, policy } => ok(self.enter(caller, &name, self.find_vif(&path)?, policy)?),
+            Request::Kill { path, matching } => ok(self.kill(caller, self.find_vif(&path)?, matching.as_deref())?),
+            Request::Join { settings, path, policy } => ok(self.join(caller, settings, self.find_vif(&path)?, policy, fds)?),
+            Request::Publish { ports, guest } => ok(self.publish(self.find_own_guest(caller, guest)?, ports)?),
+            Request::Settle { guest } => {
+                self.settle(self.find_own_guest(caller, guest)?);
                 ok(())
             }
-            Request::Upgrade { binary } => {
+            Configure { .. } | Stop if !self.settings.shared => {
+                return Err(format!("{}'s server is private: it has no configuration, and ends with its command", self.settings.name));
+            }
+            Configure { file, vifs } => ok(self.configure(&file, &vifs)?),
+            Stop => {
+                self.stop();
+                ok(())
+            }
+            Time { milliseconds } if milliseconds > LONGEST_TIMING_MS => {
+                return Err(format!("layers can be timed for {LONGEST_TIMING_MS} ms at most"));
+            }
+            Time { milliseconds } => ok(orders::give(&Order::Time { milliseconds }).map(drop).map_err(describe)?),
+            Upgrade { binary } => {
                 upgrade::prepare(&binary)?;
                 self.upgrading = true;
                 ok(())
@@ -93,17 +101,43 @@ impl Controller {
         })
     }
 
-    fn publish(&self, ports: Publish) -> Result<(), String> {
+    /// By its id, or else the only one that the caller may watch.
+    fn find_guest(&self, caller: Caller, id: Option<u32>) -> Result<GuestId, String> {
+        let wanted = |visitor: &&Visitor| id.is_none_or(|id| id == visitor.terms.serial) && self.may_watch(caller, visitor.id);
+        match self.visitors.values().filter(wanted).collect::<Vec<_>>()[..] {
+            [visitor] => Ok(visitor.id),
+            [] => Err("there is no such guest of yours; `status` lists their ids".into()),
+            _ => Err("the server has several guests; give the id of one, which `status` lists".into()),
+        }
+    }
+
+    fn find_own_guest(&self, caller: Caller, id: Option<u32>) -> Result<GuestId, String> {
+        if let Caller::Guest(..) = caller {
+            caller.must_own_the_server()?;
+        }
+        self.find_guest(caller, id)
+    }
+
+    /// The worker is told once the answer has been sent.
+    fn stop(&self) {
+        let _ = std::fs::remove_file(self.shared.socket);
+        self.policies.stopping.set(true);
+        for notices in self.visitors.values().map(|visitor| visitor.handles[Handle::Notices]).chain([fixed::NOTICES]) {
+            self.shared.roster.tell(notices, STOPPED);
+        }
+    }
+
+    fn publish(&self, whose: GuestId, ports: Publish) -> Result<(), String> {
         let Publish { protocol, count, .. } = ports;
         let fits = |first: u16| first != 0 && count != 0 && first.checked_add(count - 1).is_some();
         if !fits(ports.host) || !fits(ports.guest) || protocol == netweir_control::Transport::Icmp {
             return Err("only TCP and UDP ports from 1 to 65535 can be published".into());
         }
-        let address = ports.address.or(self.settings.uplink.source);
+        let address = ports.address.or(self.visitors[&whose].settings.uplink.source);
         let addresses = address.map_or(vec![unspecified(false), unspecified(true)], |address| vec![address]);
         for (host, guest) in (0..count).map(|offset| (ports.host + offset, ports.guest + offset)) {
             for &ip in &addresses {
-                let why = match orders::give(&Order::Publish { protocol, host: (ip, host).into(), guest }) {
+                let why = match orders::give(&Order::Publish { guest: whose, protocol, host: (ip, host).into(), port: guest }) {
                     Ok(_) => continue,
                     Err(Errno::AFNOSUPPORT) if address.is_none() => continue,
                     Err(Errno::ACCESS) => format!("it needs privilege; use -p {}:{guest}", host.saturating_add(8000)),

@@ -1,9 +1,10 @@
 //! Answering the guest's `bind` and `listen`, so that the host's port is taken first
-//! and the host's errors are the guest's.
+//! and the host's errors are the guest's. Under `--pids`, noting who connects and sends.
 //!
 //! Nothing is enforced here: a guest that slips past has a port that nobody can reach.
 
-use crate::fixed;
+use super::census::{Ends, status_of};
+use super::visitors::Visitor;
 use crate::guests::command::calls::{self, Kind};
 use crate::orders::{self, Done, GuestSocket, Order};
 use crate::roster::Roster;
@@ -21,90 +22,84 @@ const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
 
 pub struct Supervisor {
     roster: &'static Roster,
-    guest_network: u64,
     watcher: Option<OwnedFd>,
 }
 
 impl Supervisor {
-    pub fn new(roster: &'static Roster, guest_network: u64) -> Supervisor {
-        Supervisor { roster, guest_network, watcher: None }
+    pub fn new(roster: &'static Roster) -> Supervisor {
+        Supervisor { roster, watcher: None }
     }
 
-    /// Answers the call that a predecessor died over, if any.
-    pub fn resume(&mut self) {
-        if self.roster.call.get().is_waiting(fixed::CALLS) {
-            self.answer(true);
+    /// Answers the call that a predecessor died over, if it was this guest's.
+    pub fn resume(&mut self, visitor: &mut Visitor) {
+        let waiting = |calls: &Fd| self.roster.caller.get() == visitor.id.0 && self.roster.call.get().is_waiting(*calls);
+        if let Some(calls) = visitor.calls().filter(waiting) {
+            self.answer(visitor, calls, true);
         }
     }
 
-    pub fn answer_next(&mut self) {
-        if notify::receive(fixed::CALLS, &self.roster.call).is_ok() {
-            self.answer(false);
+    pub fn answer_next(&mut self, visitor: &mut Visitor) {
+        self.roster.caller.set(visitor.id.0);
+        if let Some(calls) = visitor.calls().filter(|&calls| notify::receive(calls, &self.roster.call).is_ok()) {
+            self.answer(visitor, calls, false);
         }
     }
 
-    fn answer(&mut self, again: bool) {
+    fn answer(&mut self, visitor: &mut Visitor, calls: Fd, again: bool) {
         let call = self.roster.call.get();
-        let answer = self.carry_out(&call, again).unwrap_or_else(|errno| {
+        let answer = self.carry_out(visitor, calls, &call, again).unwrap_or_else(|errno| {
             // We cannot look into this process, so its sockets must be found the slow way.
-            if errno != Errno::BADF && call.is_waiting(fixed::CALLS) {
-                self.roster.polling.set(true);
+            if errno != Errno::BADF && call.is_waiting(calls) {
+                visitor.amend(|terms| terms.polled = 1);
             }
             Answer::Continue
         });
-        call.answer(fixed::CALLS, answer);
+        call.answer(calls, answer);
     }
 
-    fn carry_out(&mut self, call: &Call, again: bool) -> Result<Answer> {
-        let binding = match calls::kind(call) {
-            Kind::Bind => true,
-            Kind::Listen => false,
-            Kind::Foreign => return Err(Errno::NOSYS),
-        };
-        let copy = socket_of(call)?;
-        let socket = Fd::of(&copy);
-        let Some(protocol) = self.protocol_of(socket) else { return Ok(Answer::Continue) };
-        let bound = socket.local_address()?;
-        if !binding {
-            let backlog = int(call.arguments[1]);
-            return Ok(match protocol {
-                Transport::Tcp => Answer::Done(listen(socket, self.describe(socket, protocol, bound)?, backlog)),
-                _ => Answer::Continue,
-            });
+    fn carry_out(&mut self, visitor: &mut Visitor, calls: Fd, call: &Call, again: bool) -> Result<Answer> {
+        let kind = calls::kind(call);
+        if let Kind::Foreign = kind {
+            return Err(Errno::NOSYS);
         }
-        Ok(match call.address()?.filter(|address| address.is_ipv6() == bound.is_ipv6()) {
-            _ if bound.port() != 0 && again => Answer::Done(Ok(())),
-            Some(address) if bound.port() == 0 => {
-                let described = self.describe(socket, protocol, address)?;
-                bind(socket, described).unwrap_or_else(|errno| Answer::Done(Err(errno)))
+        let (pid, copy) = socket_of(call, calls)?;
+        let socket = Fd::of(&copy);
+        let Some(ends @ Ends { protocol, .. }) = Ends::of(socket, visitor.terms.network) else {
+            return Ok(Answer::Continue);
+        };
+        let bound = socket.local_address()?;
+        Ok(match (kind, protocol) {
+            (kind @ (Kind::Connect | Kind::Send), _) => {
+                let to = if let Kind::Connect = kind { call.address()? } else { None };
+                visitor.census.claim(pid, int(call.arguments[0]), socket, ends, to)?;
+                Answer::Continue
             }
-            // The kernel has the right error for these.
+            (Kind::Listen, Transport::Tcp) => {
+                Answer::Done(listen(socket, self.describe(visitor, socket, protocol, bound)?, int(call.arguments[1])))
+            }
+            (Kind::Bind, Transport::Tcp | Transport::Udp) => {
+                match call.address()?.filter(|address| address.is_ipv6() == bound.is_ipv6()) {
+                    _ if bound.port() != 0 && again => Answer::Done(Ok(())),
+                    Some(address) if bound.port() == 0 => {
+                        let described = self.describe(visitor, socket, protocol, address)?;
+                        bind(socket, described).unwrap_or_else(|errno| Answer::Done(Err(errno)))
+                    }
+                    // The kernel has the right error for these.
+                    _ => Answer::Continue,
+                }
+            }
             _ => Answer::Continue,
         })
     }
 
-    /// `None` for a socket that is not TCP or UDP in the guest's network.
-    fn protocol_of(&self, socket: Fd) -> Option<Transport> {
-        let option = |name| socket.get::<i32>(libc::SOL_SOCKET, name).ok();
-        if !matches!(option(libc::SO_DOMAIN)?, libc::AF_INET | libc::AF_INET6)
-            || socket.namespace() != Ok(self.guest_network)
-        {
-            return None;
-        }
-        match (option(libc::SO_TYPE)?, option(libc::SO_PROTOCOL)?) {
-            (libc::SOCK_STREAM, libc::IPPROTO_TCP | libc::IPPROTO_MPTCP) => Some(Transport::Tcp),
-            (libc::SOCK_DGRAM, libc::IPPROTO_UDP) => Some(Transport::Udp),
-            _ => None,
-        }
-    }
-
-    fn describe(&mut self, socket: Fd, protocol: Transport, address: SocketAddr) -> Result<GuestSocket> {
+    fn describe(&mut self, visitor: &mut Visitor, socket: Fd, protocol: Transport, address: SocketAddr) -> Result<GuestSocket> {
         let is_set = |level, name| socket.get::<i32>(level, name).is_ok_and(|value| value != 0);
         let watch = self.watch(socket);
         if watch.is_none() {
-            self.roster.polling.set(true);
+            visitor.amend(|terms| terms.polled = 1);
         }
         Ok(GuestSocket {
+            guest: visitor.id,
             inode: rustix::fs::fstat(socket)?.st_ino,
             watch: watch.unwrap_or(0),
             protocol,
@@ -134,17 +129,18 @@ fn int(argument: u64) -> i32 {
     u32::try_from(argument & 0xffff_ffff).unwrap_or(0).cast_signed()
 }
 
-/// A copy of the descriptor that the call names.
-fn socket_of(call: &Call) -> Result<OwnedFd> {
-    let open = |pid: Option<i32>| pidfd_open(pid.and_then(Pid::from_raw).ok_or(Errno::SRCH)?, PidfdFlags::empty());
-    let process = open(call.thread.try_into().ok()).or_else(|_| {
-        let status = std::fs::read_to_string(format!("/proc/{}/status", call.thread)).unwrap_or_default();
-        open(status.lines().find_map(|line| line.strip_prefix("Tgid:")?.trim().parse().ok()))
-    })?;
-    if !call.is_waiting(fixed::CALLS) {
+/// The caller's process, and a copy of the descriptor that the call names.
+fn socket_of(call: &Call, calls: Fd) -> Result<(i32, OwnedFd)> {
+    let open = |pid: Option<i32>| {
+        let pid = pid.and_then(Pid::from_raw).ok_or(Errno::SRCH)?;
+        pidfd_open(pid, PidfdFlags::empty()).map(|process| (pid.as_raw_pid(), process))
+    };
+    let thread = call.thread.try_into().ok();
+    let (pid, process) = open(thread).or_else(|_| open(thread.and_then(|thread| status_of(thread, "Tgid"))))?;
+    if !call.is_waiting(calls) {
         return Err(Errno::SRCH);
     }
-    pidfd_getfd(process, int(call.arguments[0]), PidfdGetfdFlags::empty())
+    Ok((pid, pidfd_getfd(process, int(call.arguments[0]), PidfdGetfdFlags::empty())?))
 }
 
 fn bind(socket: Fd, described: GuestSocket) -> Result<Answer> {

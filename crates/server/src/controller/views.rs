@@ -1,46 +1,132 @@
 //! The state, as the control protocol shows it. The worker runs meanwhile, so
 //! figures may be a moment apart.
 
-use crate::keeper::Shared;
+use super::rights::{Caller, user_name};
+use super::visitors::Visitor;
+use super::{Controller, shapes, sorting};
+use crate::orders::FlowRef;
 use crate::roster::Role;
-use crate::state::{self, HostKey, Phase, Protocol, State};
+use crate::state::{self, GuestId, HostKey, Phase, State};
+use netweir_control::ServerSettings;
 use netweir_control::protocol::{Flow, Guest, Host, Lane, Layers, Refusal, Server, Stats, Traffic, Vif};
-use netweir_control::{Rate, Settings};
-use netweir_flow::Endpoint;
 use netweir_flow::stream::Side;
+use netweir_tree::{Direction, MICROSECOND, VifId};
 use std::cell::Cell;
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
+use std::os::unix::ffi::OsStrExt;
 
-fn vif_path(settings: &Settings) -> String {
-    format!("{}:/", settings.name)
-}
+impl Controller {
+    pub(super) fn describe_guest(&self, visitor: &Visitor) -> Guest {
+        let Visitor { settings, terms, .. } = visitor;
+        Guest { id: terms.serial, name: settings.name.clone(), pid: settings.pid, vif: self.spell(terms.vif) }
+    }
 
-pub fn server(shared: Shared, settings: &Settings) -> Server {
-    let roster = shared.roster;
-    let [up, down] = shared.state.vifs[0].lanes.each_ref().map(|lane| Lane {
-        rate: Rate(lane.ceiling.rate()),
-        bytes: lane.counters.bytes.get(),
-        packets: lane.counters.packets.get(),
-        drops: lane.counters.drops.get(),
-        ..Lane::default()
-    });
-    let guest = Guest { id: 1, name: settings.name.clone(), pid: settings.pid, vif: vif_path(settings) };
-    Server {
-        name: settings.name.clone(),
-        version: env!("CARGO_PKG_VERSION").into(),
-        socket: shared.socket.into(),
-        keeper_pid: roster.pid(Role::Keeper),
-        spare_pid: roster.pid(Role::Spare),
-        worker_pid: roster.pid(Role::Worker),
-        controller_pid: roster.pid(Role::Controller),
-        porter_pid: roster.pid(Role::Porter),
-        restarts: roster.restarts.get(),
-        upgrades: roster.upgrades.get(),
-        guests: (!shared.state.guest_gone.get()).then_some(guest).into_iter().collect(),
-        vifs: vec![Vif { path: vif_path(settings), up, down, ..Vif::default() }],
-        shared: false,
-        config: None,
-        caller: None,
+    fn running(&self) -> impl Iterator<Item = &Visitor> {
+        self.visitors.values().filter(|visitor| !self.state.guest(visitor.id).gone.get())
+    }
+
+    pub(super) fn describe_server(&self, caller: Caller) -> Server {
+        let (roster, config) = (self.shared.roster, self.policies.config.get());
+        let mut guests: Vec<_> = self.running().filter(|visitor| self.may_watch(caller, visitor.id)).collect();
+        guests.sort_by_key(|visitor| visitor.terms.serial);
+        let vifs: BTreeSet<_> = guests.iter().map(|visitor| visitor.terms.vif).chain([VifId::ROOT]).collect();
+        Server {
+            name: self.settings.name.clone(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            socket: self.shared.socket.into(),
+            keeper_pid: roster.pid(Role::Keeper),
+            spare_pid: roster.pid(Role::Spare),
+            worker_pid: roster.pid(Role::Worker),
+            controller_pid: roster.pid(Role::Controller),
+            porter_pid: roster.pid(Role::Porter),
+            restarts: roster.restarts.get(),
+            upgrades: roster.upgrades.get(),
+            shared: self.settings.shared,
+            config: (!config.is_empty()).then(|| std::ffi::OsStr::from_bytes(config.bytes()).into()),
+            caller: if let Caller::Guest(guest, _) = caller { Some(self.describe_guest(&self.visitors[&guest])) } else { None },
+            guests: guests.into_iter().map(|visitor| self.describe_guest(visitor)).collect(),
+            vifs: self.describe_vifs(vifs),
+        }
+    }
+
+    /// A guest sees the VIFs above it and those below, and no others.
+    pub(super) fn describe_tree(&self, caller: Caller, top: VifId) -> Vec<Vif> {
+        let own = if let Caller::Guest(guest, peer) = caller { self.given_vif(guest, peer.pid) } else { VifId::ROOT };
+        let (mut listed, mut next) = (Vec::new(), vec![top]);
+        while let Some(vif) = next.pop() {
+            if self.catalog.is_within(vif, own) || self.catalog.is_within(own, vif) {
+                listed.push(vif);
+                next.extend(self.catalog.children(vif).rev());
+            }
+        }
+        self.describe_vifs(listed)
+    }
+
+    fn describe_vifs(&self, vifs: impl IntoIterator<Item = VifId>) -> Vec<Vif> {
+        let (mut flows, mut shown) = (HashMap::<VifId, u32>::new(), HashMap::new());
+        for vif in sorting::flows(self.state).map(|seen| seen.berth.vif.get()) {
+            *flows.entry(*shown.entry(vif).or_insert_with(|| self.catalog.shown(vif))).or_default() += 1;
+        }
+        let (mut owners, now) = (HashMap::new(), netweir_sys::now());
+        let describe = |vif: VifId| {
+            let (terms, stored) = (self.catalog.terms(vif), &self.state.vifs[vif.index()]);
+            let [up, down] = Direction::BOTH.map(|direction| {
+                let (policy, lane) = (shapes::describe(&terms, direction), &stored.lanes[direction]);
+                // Until the worker has seen a new VIF, its row has an older one's counters.
+                if stored.serial.get() != u64::from(terms.serial) {
+                    return policy;
+                }
+                let (bytes, packets, drops) = (lane.counters.bytes.get(), lane.counters.packets.get(), lane.counters.drops.get());
+                Lane { bytes, packets, drops, queue_delay_us: lane.queue_delay(now) / MICROSECOND, ..policy }
+            });
+            Vif {
+                path: self.spell(vif),
+                owner: owners.entry(terms.owner).or_insert_with(|| user_name(terms.owner)).clone(),
+                matching: (!terms.matching.is_empty()).then(|| terms.matching.as_str().into()),
+                guests: self.running().map(|visitor| u32::from(visitor.terms.vif == vif)).sum(),
+                flows: flows.get(&vif).copied().unwrap_or(0),
+                up,
+                down,
+            }
+        };
+        vifs.into_iter().map(describe).collect()
+    }
+
+    pub(super) fn describe_flows(&mut self, caller: Caller, top: VifId) -> Vec<Flow> {
+        let (state, mut searches, mut paths, mut flows) = (self.state, HashMap::new(), HashMap::new(), Vec::new());
+        for seen in sorting::flows(state) {
+            let (guest, vif) = (seen.berth.guest.get(), seen.berth.vif.get());
+            let path = paths.entry(vif).or_insert_with(|| self.catalog.is_within(vif, top).then(|| self.spell(vif)));
+            let Some(vif) = path.clone().filter(|_| self.may_watch(caller, guest)) else { continue };
+            let Some(visitor) = self.visitors.get_mut(&guest) else { continue };
+            // Whoever has accepted a connection comes before the listener, whose pid was noted.
+            let noted = Some(seen.berth.pid.get()).filter(|&pid| pid != 0);
+            let holder = (noted.is_none() || seen.inbound).then(|| {
+                let found = searches.entry(guest).or_insert_with(|| visitor.census.everything());
+                visitor.census.holders(found, &seen.ends()).last().map(|holder| holder.pid)
+            });
+            let (state, [up_bytes, down_bytes]) = match seen.flow {
+                FlowRef::Stream(id, _) => (stream_state(&state.flows[id]), state.flows[id].bytes()),
+                FlowRef::Conversation(id, _) => {
+                    let talk = &state.conversations[id];
+                    let closed = talk.closed.iter().filter(|closed| closed.get()).count();
+                    (["open", "half-closed", "closing"][closed], talk.bytes())
+                }
+            };
+            flows.push(Flow {
+                guest: visitor.settings.name.clone(),
+                pid: holder.flatten().or(noted),
+                vif,
+                protocol: seen.protocol,
+                local: seen.local.address(),
+                remote: seen.remote.address(),
+                path: "frames".into(),
+                state: state.into(),
+                up_bytes,
+                down_bytes,
+            });
+        }
+        flows
     }
 }
 
@@ -55,35 +141,7 @@ fn stream_state(flow: &state::Flow) -> &'static str {
     }
 }
 
-pub fn flows(state: &State, settings: &Settings) -> Vec<Flow> {
-    let describe =
-        |protocol: Protocol, local: Endpoint, remote: Endpoint, state: &str, [up_bytes, down_bytes]: [u64; 2]| Flow {
-            guest: settings.name.clone(),
-            pid: None,
-            vif: vif_path(settings),
-            protocol: protocol.transport(),
-            local: local.address(),
-            remote: remote.address(),
-            path: "frames".into(),
-            state: state.into(),
-            up_bytes,
-            down_bytes,
-        };
-    let streams = state.flows.rows().filter(|(_, flow)| flow.is_live());
-    let streams = streams.map(|(_, flow)| {
-        describe(Protocol::TCP, flow.guest.get(), flow.remote.get(), stream_state(flow), flow.bytes())
-    });
-    let talks = state.conversations.rows().filter(|(_, talk)| talk.is_live());
-    streams
-        .chain(
-            talks.map(|(_, talk)| {
-                describe(talk.protocol.get(), talk.guest.get(), talk.remote.get(), "open", talk.bytes())
-            }),
-        )
-        .collect()
-}
-
-pub fn stats(state: &State, settings: &Settings) -> Stats {
+pub fn stats(state: &State, settings: &ServerSettings) -> Stats {
     let (counters, lanes) = (&state.counters, &state.vifs[0].lanes);
     let [flow, guest, uplink, tree, polling, asleep] = counters.layers.each_ref().map(Cell::get);
     Stats {
@@ -102,24 +160,26 @@ pub fn stats(state: &State, settings: &Settings) -> Stats {
     }
 }
 
-pub fn traffic(state: &State) -> Traffic {
+pub fn traffic(state: &State, guest: GuestId) -> Traffic {
     // Before the figures, which are final if this is false.
-    let draining = state.guest_gone.get() && !state.drained.get();
-    let text = |name: &state::Name| String::from_utf8_lossy(&name.text.get()).trim_end_matches('\0').to_owned();
-    let names: HashMap<_, _> = state.names.rows().map(|(_, name)| (name.address.get().ip(), text(name))).collect();
+    let (record, serial) = (state.guest(guest), state.guest(guest).serial.get());
+let draining = record.gone.get() && !record.drained.get();
+    let names = state.names.rows().filter(|(_, name)| name.guest.get() == serial);
+let names: HashMap<_, _> = names.map(|(_, name)| (name.address.get().ip(), name.text())).collect();
+let rows = || state.hosts.rows().filter(|(_, host)| host.guest.get() == serial);
     let address = |key: &HostKey| Some(key.endpoint.ip()).filter(|ip| !ip.is_unspecified());
     let name = |key: &HostKey| {
         address(key).map_or("(others)".into(), |ip| names.get(&ip).cloned().unwrap_or_else(|| ip.to_string()))
     };
 
-    let ended = state.hosts.rows().map(|(_, host)| (host.key.get(), host.bytes.each_ref().map(Cell::get)));
+    let ended = rows().map(|(_, host)| (host.key.get(), host.bytes.each_ref().map(Cell::get)));
     let streams = state
         .flows
         .rows()
-        .filter(|(_, flow)| flow.phase.get() == Phase::OPEN)
+        .filter(|(_, flow)| flow.phase.get() == Phase::OPEN && flow.guest_id() == guest)
         .map(|(_, flow)| (flow.host_key(), flow.bytes()));
     let talks =
-        state.conversations.rows().filter(|(_, talk)| talk.is_live()).map(|(_, talk)| (talk.host_key(), talk.bytes()));
+        state.conversations.rows().filter(|(_, talk)| talk.is_live() && talk.guest_id() == guest).map(|(_, talk)| (talk.host_key(), talk.bytes()));
     let mut totals: HashMap<HostKey, [u64; 2]> = HashMap::new();
     for (key, [up, down]) in ended.chain(streams).chain(talks) {
         let total = totals.entry(key).or_default();
@@ -144,5 +204,5 @@ pub fn traffic(state: &State) -> Traffic {
         let (port, protocol) = (key.endpoint.port(), key.protocol.transport());
         (count != 0).then(|| Refusal { host: name(&key), port, protocol, reason: "quota".into(), count })
     };
-    Traffic { hosts, refusals: state.hosts.rows().filter_map(refusal).collect(), draining }
+    Traffic { hosts, refusals: rows().filter_map(refusal).collect(), draining, flows: record.flows.get() }
 }

@@ -18,7 +18,7 @@ use netweir_wire::classify::{self, OUR_MARK, Verdicts};
 use std::fs::File;
 use std::os::fd::OwnedFd;
 
-const LOOPBACK_INDEX: u32 = 1;
+pub const LOOPBACK_INDEX: u32 = 1;
 pub const LOCAL_TABLE: u8 = 255;
 /// Asked for; the host's `rmem_max` may give less.
 const PACKET_BUFFER: i32 = 4 << 20;
@@ -81,8 +81,14 @@ pub fn kernel_version() -> (u32, u32) {
 }
 
 /// Whether a packet socket can carry many datagrams in one frame.
-pub fn segments_datagrams(settings: &Settings) -> bool {
-    settings.uses(Remedy::Batch) && kernel_version() >= (6, 2)
+pub fn segments_datagrams(batch: bool) -> bool { batch && kernel_version() >= (6, 2)
+}
+
+/// Whether this process is in a guest's network namespace.
+pub fn is_inside() -> bool {
+let links = netlink::open().and_then(|socket| Netlink(Fd::of(&socket)).dump(Message::GetLink(LinkMessage::default())));
+let ours = LinkAttribute::Address(LINK_ADDRESS.into());
+links.unwrap_or_default().iter().any(|link| matches!(link, Message::NewLink(link) if link.attributes.contains(&ours)))
 }
 
 /// The relay's end differs in index from the guest's, or the kernel is slow to bring it up.
@@ -90,7 +96,7 @@ pub fn relay_index(settings: &Settings) -> u32 {
     if settings.link_index == 2 { 3 } else { 2 }
 }
 
-fn set(name: &str, value: &str) -> std::io::Result<()> {
+pub fn set(name: &str, value: &str) -> std::io::Result<()> {
     use std::io::Write;
     File::options().write(true).open(format!("/proc/sys/net/{name}"))?.write_all(value.as_bytes())
 }
@@ -111,7 +117,7 @@ fn enter_new(settings: &[(&str, &str)]) -> Result<(OwnedFd, OwnedFd), StepError>
 /// Makes both namespaces and leaves this process in the guest's, on an interface
 /// called `name` that has no address yet. `groups` may use ping sockets.
 ///
-/// Returns the descriptors from `RELAY_NAMESPACE` to `UDP_TABLES`, in order.
+/// Returns the descriptors from `Handle::RelayNamespace` to `Handle::Udp6`, in order.
 pub fn build(settings: &Settings, name: &str, groups: &str) -> Result<Vec<OwnedFd>, StepError> {
     let inherited: Vec<_> =
         FROM_HOST.iter().map(|name| (name, std::fs::read_to_string(format!("/proc/sys/net/{name}")))).collect();
@@ -132,7 +138,7 @@ pub fn build(settings: &Settings, name: &str, groups: &str) -> Result<Vec<OwnedF
     for (netlink, index) in [(relay, LOOPBACK_INDEX), (guest, LOOPBACK_INDEX), (relay, relay_end), (guest, guest_end)] {
         netlink.ask(Message::SetLink(with_flags(index, LinkFlags::Up))).map_err(Step::Veth.failed())?;
     }
-    if !segments_datagrams(settings) {
+    if !segments_datagrams(settings.uses(Remedy::Batch)) {
         ethtool::turn_off(Fd::of(&link_replay), name, &["tx-udp-segmentation"]).map_err(Step::Veth.failed())?;
         ethtool::turn_off(Fd::of(&link_replay), "lo", &["tx-udp-segmentation"]).map_err(Step::Veth.failed())?;
     }
@@ -199,7 +205,8 @@ fn everything_is_local(v6: bool) -> Message {
 }
 
 /// Runs classic BPF on all that an interface receives, after packet sockets have seen it.
-fn filter_ingress(netlink: Netlink, index: u32, code: Vec<u8>) -> Result<(), StepError> {
+/// It takes the place of the one before in a single step.
+pub fn filter_ingress(netlink: Netlink, index: u32, code: Vec<u8>) -> Result<(), StepError> {
     const OPS_LEN: u16 = 4;
     const OPS: u16 = 5;
     const FLAGS: u16 = 8;
@@ -209,23 +216,23 @@ fn filter_ingress(netlink: Netlink, index: u32, code: Vec<u8>) -> Result<(), Ste
     let mut queue = TcMessage::with_index(index.cast_signed());
     (queue.header.handle, queue.header.parent) = (ingress, TcHandle::INGRESS);
     queue.attributes.push(TcAttribute::Kind("ingress".into()));
-    netlink.create(Message::NewQueueDiscipline(queue)).map_err(Step::Filter.failed())?;
+    match netlink.create_once(Message::NewQueueDiscipline(queue)) { Ok(()) | Err(Errno::EXIST) => {} Err(errno) => return Err(Step::Filter.failed()(errno)), }
 
     let length = u16::try_from(code.len() / 8).unwrap_or(0);
     let options =
         [(OPS_LEN, length.to_ne_bytes().to_vec()), (OPS, code), (FLAGS, DIRECT_ACTION.to_ne_bytes().to_vec())];
     let mut filter = TcMessage::with_index(index.cast_signed());
-    filter.header.parent = ingress;
+    (filter.header.parent, filter.header.handle) = (ingress, 1.into());
     // Priority 1, and every protocol.
     filter.header.info = 1 << 16 | u32::from(3u16.to_be());
     filter.attributes.push(TcAttribute::Kind("bpf".into()));
     filter
         .attributes
         .push(TcAttribute::Options(options.map(|(kind, value)| TcOption::Other(DefaultNla::new(kind, value))).into()));
-    netlink.create(Message::NewTrafficFilter(filter)).map_err(Step::Filter.failed())
+    netlink.replace(Message::NewTrafficFilter(filter)).map_err(Step::Filter.failed())
 }
 
-fn tap(socket: Fd, index: u32, filter: Option<Vec<u8>>, sends: bool) -> Result<(), Errno> {
+pub fn tap(socket: Fd, index: u32, filter: Option<Vec<u8>>, sends: bool) -> Result<(), Errno> {
     if let Some(code) = &filter {
         packet::filter(socket, code)?;
         socket.set(libc::SOL_SOCKET, libc::SO_RCVBUF, &PACKET_BUFFER)?;

@@ -6,6 +6,7 @@
 
 mod backoff;
 
+use crate::policy::Policies;
 use crate::roster::{Role, Roster};
 use crate::state::State;
 use crate::{controller, fixed, porter, shelf, worker};
@@ -32,8 +33,9 @@ pub(crate) const COMPATIBLE: &str = "compatible";
 #[derive(Clone, Copy)]
 pub(crate) struct Shared {
     pub state: &'static State,
-    pub roster: &'static Roster,
-    /// The path of the control socket.
+    pub policies: &'static Policies,
+pub roster: &'static Roster,
+/// The path of the control socket.
     pub socket: &'static str,
 }
 
@@ -57,7 +59,7 @@ pub fn run(socket: String) -> Result<(), String> {
     }
     grow_table();
     let (upgraded, old_spare) = (roster.pid(Role::Keeper) != 0, roster.pid(Role::Spare));
-    let mut keeper = Keeper::new(Shared { state, roster, socket: socket.leak() });
+    let mut keeper = Keeper::new(Shared { state, policies: Policies::open(fixed::POLICY)?, roster, socket: socket.leak() });
     if upgraded {
         // The old spare stands by until there is a new one. Its table is a copy of ours
         // only for as long as no worker runs.
@@ -136,7 +138,8 @@ impl Keeper {
                 }
             }
             if self.reap() {
-                let _ = std::fs::remove_file(self.shared.socket);
+                // The path of a server that was stopped may be its successor's by now.
+if !self.shared.policies.stopping.get() { let _ = std::fs::remove_file(self.shared.socket); }
                 self.end_children(&[Role::Spare, Role::Controller, Role::Porter]);
                 return;
             }
@@ -264,7 +267,7 @@ fn spawn(role: Role, shared: Shared, keeper: i32) -> netweir_sys::Result<i32> {
             _ if !process::follow(keeper, libc::SIGKILL) => return 1,
             Role::Worker => worker::run(shared),
             Role::Controller => controller::run(shared),
-            _ => porter::run().map_err(|errno| errno.to_string()),
+            _ => porter::run(),
         };
         result.map_or_else(
             |error| {

@@ -3,13 +3,15 @@
 //! Plain data without pointers. Only the worker writes it. Any change to the layout,
 //! or to the meaning of a field, needs a new [`VERSION`] and a migration.
 
+mod guest;
 mod records;
 mod table;
 
+pub use guest::{Guest, GuestId, Handle, Handles};
 pub use records::*;
 pub use table::{Slots, Table};
 
-use netweir_flow::{Endpoint, Flag};
+use netweir_flow::Flag;
 use netweir_sys::Fd;
 use netweir_sys::epoll::Event;
 use netweir_tree::Vif;
@@ -17,10 +19,13 @@ use std::cell::Cell;
 use zerocopy::FromBytes;
 
 const MAGIC: [u8; 8] = *b"netweir\0";
-/// Covers this mapping, the roster, the fixed descriptors and the shelf's messages.
+/// Covers this mapping, the policy mapping, the roster, the fixed descriptors and the shelf's messages.
 pub const VERSION: u32 = 1;
 
 pub const MOST_FLOWS: usize = 65536;
+pub const MOST_VIFS: usize = 32768;
+pub const MOST_GUESTS: usize = 256;
+pub const MOST_NAMES: usize = 4096;
 pub const MOST_ADDRESSES: usize = 256;
 pub const PIPES: usize = 64;
 /// Enough of a frame for its IP and TCP headers.
@@ -31,26 +36,24 @@ pub const SIGNAL_SIZE: usize = 144;
 pub struct State {
     magic: Cell<[u8; 8]>,
     version: Cell<u32>,
-    pub guest_gone: Flag,
-    /// The guest has gone, and everything that it wrote has left.
-    pub drained: Flag,
-    /// One bit for each notice that is given only once.
-    pub told: Cell<u16>,
     pub journal: Journal,
     pub counters: Counters,
-    pub vifs: [Vif; 1],
-    /// The inotify instance that reports the guest's closed sockets.
+    /// Once the table of names is full, the row to replace next.
+pub oldest_name: Cell<u32>,
+    /// The inotify instance that reports the guests' closed sockets.
     pub watcher: Cell<Fd>,
-    /// The guest's addresses, which are also the host's.
-    pub addresses: Table<Cell<Endpoint>, MOST_ADDRESSES>,
+    
     pub pipes: [Cell<[Fd; 2]>; PIPES],
     pub trays: [netweir_sys::tray::Tray; 8],
     pub doors: [Door; 256],
     pub flows: Table<Flow, MOST_FLOWS>,
     pub ports: Table<Port, 65536>,
     pub conversations: Table<Conversation, 16384>,
-    pub hosts: Table<Host, 4096>,
-    pub names: Table<Name, 4096>,
+    pub hosts: Table<Host, 65536>,
+pub names: Table<Name, MOST_NAMES>,
+/// These two have the rows of the policy mapping.
+pub guests: Table<Guest, MOST_GUESTS>,
+pub vifs: [Vif; MOST_VIFS],
 }
 
 /// What the worker is in the middle of. The kernel writes what it hands over straight
@@ -67,7 +70,9 @@ pub struct Journal {
     pub events: [Cell<Event>; 128],
     /// Frames from the link and from the loopback, zeroed once handled.
     pub signals: [[Cell<[u8; SIGNAL_SIZE]>; 16]; 2],
-    /// inotify's events, each as its watch, mask, cookie and length.
+    /// Whose those frames are.
+pub signalling: [Cell<GuestId>; 2],
+/// inotify's events, each as its watch, mask, cookie and length.
     pub closed: Cell<[[i32; 4]; 16]>,
 }
 
@@ -119,9 +124,8 @@ impl State {
         }
     }
 
-    /// Whether an address is on the guest's loopback, as it is on the host's.
-    pub fn is_local(&self, ip: std::net::IpAddr) -> bool {
-        ip.is_loopback() || self.addresses.rows().any(|(_, address)| address.get().ip() == ip)
+    pub fn guest(&self, id: GuestId) -> &Guest {
+        &self.guests[id.0]
     }
 }
 

@@ -1,6 +1,8 @@
 //! The rows of the state's tables. In each, one field says whether it is in use, and is
 //! written last.
 
+use super::GuestId;
+use crate::uplinks::Pacing;
 use netweir_control::Transport;
 use netweir_flow::stream::{Side, Stream};
 use netweir_flow::{Endpoint, Flag};
@@ -25,6 +27,24 @@ impl Phase {
     pub const OPEN: Phase = Phase(4);
     /// The host could not connect, and the guest is being told.
     pub const REFUSED: Phase = Phase(5);
+/// It waits to be sorted, for a block to be lifted, or for its SYN's delay.
+pub const HELD: Phase = Phase(6);
+}
+
+/// Whose a flow is, and where in the tree.
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct Berth {
+    pub guest: Cell<GuestId>,
+    pub vif: Cell<VifId>,
+    /// Tells this flow's events from those of the row's earlier ones.
+    pub generation: Cell<u32>,
+    /// Zero if unknown.
+    pub pid: Cell<i32>,
+    /// The tag of the attachment that chose its VIF, or zero.
+    pub tag: Cell<u64>,
+    /// Until the controller has chosen its VIF, nothing of it passes.
+    pub unsorted: Flag,
 }
 
 /// A TCP connection.
@@ -36,9 +56,9 @@ pub struct Flow {
     pub charged: [Cell<u64>; 2],
     /// By [`Side`]. The guest's is none while it is on the shelf.
     pub sockets: [Cell<Fd>; 2],
-    /// Tells this connection's events from those of the row's earlier ones.
-    pub generation: Cell<u32>,
-    pub vif: Cell<VifId>,
+    pub berth: Berth,
+/// What the sockets are set up for.
+pub paced: Cell<Pacing>,
     pub phase: Cell<Phase>,
     /// The guest's end is on its loopback.
     pub local: Flag,
@@ -66,6 +86,8 @@ pub struct Flow {
     /// The relay probes the guest's half-closed socket, which may vanish without a word.
     pub watched: Flag,
     pub held_size: Cell<u8>,
+/// Of the guest's SYN.
+pub tos: Cell<u8>,
     pub guest: Cell<Endpoint>,
     /// As the guest sees it.
     pub remote: Cell<Endpoint>,
@@ -98,9 +120,13 @@ impl Flow {
         self.phase.get() == Phase::OPEN && !self.socket(Side::Guest).is_some()
     }
 
-    pub fn key(&self) -> (Endpoint, Endpoint) {
-        (self.guest.get(), self.remote.get())
-    }
+    pub fn ends(&self) -> (Endpoint, Endpoint) { (self.guest.get(), self.remote.get()) }
+
+pub fn key(&self) -> (GuestId, Endpoint, Endpoint) { (self.guest_id(), self.guest.get(), self.remote.get()) }
+
+pub fn guest_id(&self) -> GuestId { self.berth.guest.get() }
+
+pub fn vif(&self) -> VifId { self.berth.vif.get() }
 
     pub fn device(&self) -> Device {
         if self.local.get() { Device::Loopback } else { Device::Link }
@@ -134,7 +160,10 @@ pub struct Door {
     pub socket: Cell<Fd>,
     pub port: Cell<u16>,
     pub v6: Flag,
-    pub last_used: Cell<u64>,
+pub last_used: Cell<u64>,
+pub guest_id: Cell<GuestId>,
+/// The receive buffer that it hands down, or zero for the usual.
+pub buffer: Cell<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, FromBytes)]
@@ -196,7 +225,10 @@ pub struct Port {
     /// The order that made it, so that a repeated order finds it.
     pub order: Cell<u64>,
     pub last_used: Cell<u64>,
-    pub socket: Cell<Fd>,
+/// What it hands down to the sockets that it accepts.
+pub paced: Cell<Pacing>,
+pub guest_id: Cell<GuestId>,
+pub socket: Cell<Fd>,
     /// The inotify watch on the guest's socket, or zero if the controller polls for it.
     pub watch: Cell<i32>,
     pub guest: Cell<Endpoint>,
@@ -225,14 +257,16 @@ impl Port {
     }
 }
 
-/// The datagrams between one port and one peer.
+/// The datagrams between one port and one peer, or the packets of an internal flow.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct Conversation {
     pub bytes: [Cell<u64>; 2],
     pub last_used: Cell<u64>,
-    pub port: Cell<u32>,
-    pub vif: Cell<VifId>,
+    pub berth: Berth,
+pub port: Cell<u32>,
+/// For internal TCP, by direction: the last acknowledgement number.
+pub acknowledged: [Cell<u32>; 2],
     pub guest: Cell<Endpoint>,
     /// The host's address that the peer last sent to.
     pub asked: Cell<Endpoint>,
@@ -244,12 +278,22 @@ pub struct Conversation {
     pub inbound: Flag,
     /// The host's route refuses segmentation offload.
     pub unsegmented: Flag,
+/// It is between two of the guest's own sockets, and has no port. `remote` is the server.
+pub internal: Flag,
+/// For internal TCP, by direction: a FIN or a reset has passed.
+pub closed: [Flag; 2],
+pub killed: Flag,
 }
 
 impl Conversation {
     pub fn is_live(&self) -> bool {
-        self.live.get() != 0
-    }
+        self.live.get() != 0 }
+
+pub fn guest_id(&self) -> GuestId { self.berth.guest.get() }
+
+pub fn vif(&self) -> VifId { self.berth.vif.get() }
+
+pub fn is_closed(&self) -> bool { self.closed.iter().all(Flag::get) }
 
     pub fn device(&self) -> Device {
         if self.local.get() { Device::Loopback } else { Device::Link }
@@ -289,13 +333,23 @@ pub struct Host {
     /// New flows that a quota refused.
     pub refused: Cell<u64>,
     pub key: Cell<HostKey>,
+/// The guest's serial number; zero in a free row.
+pub guest: Cell<u32>,
 }
 
 /// The name by which the guest last looked up an address.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct Name {
-    pub address: Cell<Endpoint>,
+    /// The guest's serial number.
+pub guest: Cell<u32>,
+pub address: Cell<Endpoint>,
     /// ASCII, padded with zeroes.
     pub text: Cell<[u8; 254]>,
+}
+
+impl Name {
+    pub fn text(&self) -> String {
+        String::from_utf8_lossy(&self.text.get()).trim_end_matches('\0').to_owned()
+    }
 }

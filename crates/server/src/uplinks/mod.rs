@@ -3,5 +3,5 @@
 mod pacing;
 mod sockets;
 
-pub use pacing::{Pacing, Turn};
-pub use sockets::{Sockets, prepare_stream, unspecified};
+pub use pacing::{Pacing, Turn, set_first_window};
+pub use sockets::{Sockets, kind_of, prepare_stream, unspecified};

@@ -3,7 +3,7 @@
 use crate::state::Protocol;
 use netweir_control::{Settings, Uplink};
 use netweir_sys::datagram::UDP_GRO;
-use netweir_sys::{Fd, Result};
+use netweir_sys::{Errno, Fd, Result};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
 const DNS_PORT: u16 = 53;
@@ -24,14 +24,15 @@ pub fn unspecified(v6: bool) -> IpAddr {
     if v6 { Ipv6Addr::UNSPECIFIED.into() } else { Ipv4Addr::UNSPECIFIED.into() }
 }
 
-pub struct Sockets {
-    pins: Uplink,
-    link_index: u32,
+#[derive(Default)]
+pub struct Sockets { pins: Uplink, link_index: u32,
+/// We may have privileges that the guest's user lacks.
+lowest_port: u32,
 }
 
 impl Sockets {
-    pub fn new(settings: &Settings) -> Sockets {
-        Sockets { pins: settings.uplink.clone(), link_index: settings.link_index }
+    pub fn new(settings: &Settings, lowest_port: u32) -> Sockets {
+        Sockets { pins: settings.uplink.clone(), link_index: settings.link_index, lowest_port }
     }
 
     pub fn is_pinned(&self) -> bool {
@@ -66,23 +67,16 @@ impl Sockets {
         }
     }
 
-    /// A new socket, which `setup` finishes. Unless it is only for the host itself,
-    /// it is tied to `--interface`.
-    pub fn open(&self, protocol: Protocol, v6: bool, local: bool, setup: impl FnOnce(Fd) -> Result<()>) -> Result<Fd> {
-        let (kind, number) = match protocol {
-            Protocol::TCP => (libc::SOCK_STREAM, 0),
-            Protocol::UDP => (libc::SOCK_DGRAM, 0),
-            _ => (libc::SOCK_DGRAM, icmp(v6)),
-        };
-        self.finish(Fd::socket(v6, kind, number)?, protocol, v6, local, setup)
+    pub fn bind(&self, socket: Fd, v6: bool, address: SocketAddr) -> Result<()> {
+        if (1..self.lowest_port).contains(&address.port().into()) {
+            return Err(Errno::ACCESS);
+        }
+        socket.bind(self.spell(v6, address))
     }
 
-    /// For pings by root where the host allows no ping sockets.
-    pub fn open_raw(&self, v6: bool, setup: impl FnOnce(Fd) -> Result<()>) -> Result<Fd> {
-        self.finish(Fd::socket(v6, libc::SOCK_RAW, icmp(v6))?, Protocol::PING, v6, false, setup)
-    }
-
-    fn finish(
+    /// Prepares a blank socket, which `setup` finishes; on failure it is closed. Unless it is
+    /// only for the host itself, it is tied to `--interface`.
+    pub fn prepare(
         &self,
         socket: Fd,
         protocol: Protocol,
@@ -99,8 +93,7 @@ impl Sockets {
     }
 
     /// A TCP socket that is ready to connect to `target`.
-    pub fn outgoing(&self, target: SocketAddr, local: bool) -> Result<Fd> {
-        self.open(Protocol::TCP, target.is_ipv6(), local, |socket| {
+    pub fn outgoing(&self, blank: Fd, target: SocketAddr, local: bool) -> Result<Fd> { self.prepare(blank, Protocol::TCP, target.is_ipv6(), local, |socket| {
             if local || self.pins.source.is_none() {
                 return Ok(());
             }
@@ -111,8 +104,13 @@ impl Sockets {
     }
 }
 
-fn icmp(v6: bool) -> i32 {
-    if v6 { libc::IPPROTO_ICMPV6 } else { libc::IPPROTO_ICMP }
+/// The type and protocol of the host socket that carries a protocol.
+pub fn kind_of(protocol: Protocol, v6: bool) -> (i32, i32) {
+    match protocol {
+        Protocol::TCP => (libc::SOCK_STREAM, 0),
+        Protocol::UDP => (libc::SOCK_DGRAM, 0),
+        _ => (libc::SOCK_DGRAM, if v6 { libc::IPPROTO_ICMPV6 } else { libc::IPPROTO_ICMP }),
+    }
 }
 
 fn prepare_datagrams(socket: Fd, v6: bool) -> Result<()> {

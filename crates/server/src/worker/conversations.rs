@@ -4,22 +4,28 @@
 //! flow without it, so when the table is full, an old entry makes way.
 
 use super::Worker;
-use crate::state::{Conversation, Protocol, Slots, State};
+use crate::state::{Conversation, GuestId, Protocol, Slots, State};
 use netweir_flow::{Endpoint, commit};
 use netweir_sys::{Errno, Result};
-use netweir_tree::{Direction, VifId, add};
+use netweir_tree::{Direction, add};
 use netweir_wire::template::Template;
 use netweir_wire::{Ip, UDP};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-type Key = (Protocol, Endpoint, Endpoint);
+/// The guest's end, or the client's, comes first.
+pub type Key = (GuestId, Protocol, Endpoint, Endpoint);
+
+fn key_of(talk: &Conversation) -> Key { (talk.guest_id(), talk.protocol.get(), talk.guest.get(), talk.remote.get()) }
 
 pub struct Conversations {
     slots: Slots,
     /// By port and peer.
     index: FxHashMap<(u32, Endpoint), u32>,
     by_port: FxHashMap<u32, FxHashSet<u32>>,
-    templates: FxHashMap<u32, Template>,
+    internal: FxHashMap<Key, u32>,
+templates: FxHashMap<u32, Template>,
+/// How many each guest has.
+counts: FxHashMap<GuestId, u32>,
     /// The last one that the guest sent on, by its protocol and addresses.
     last_up: Option<(Key, u32)>,
     /// The next to consider for eviction.
@@ -32,7 +38,9 @@ impl Conversations {
             slots: Slots::scan(&state.conversations, Conversation::is_live),
             index: FxHashMap::default(),
             by_port: FxHashMap::default(),
-            templates: FxHashMap::default(),
+            internal: FxHashMap::default(),
+templates: FxHashMap::default(),
+counts: FxHashMap::default(),
             last_up: None,
             hand: 0,
         };
@@ -41,25 +49,22 @@ impl Conversations {
     }
 
     fn insert(&mut self, id: u32, talk: &Conversation) {
-        self.index.insert((talk.port.get(), talk.remote.get()), id);
+*self.counts.entry(talk.guest_id()).or_default() += 1;
+if talk.internal.get() { self.internal.insert(key_of(talk), id); return; }
+self.index.insert((talk.port.get(), talk.remote.get()), id);
         self.by_port.entry(talk.port.get()).or_default().insert(id);
     }
 
-    pub fn find(&self, port: u32, remote: Endpoint) -> Option<u32> {
+    pub fn find_internal(&self, key: Key) -> Option<u32> { self.internal.get(&key).copied() }
+
+pub fn find(&self, port: u32, remote: Endpoint) -> Option<u32> {
         self.index.get(&(port, remote)).copied()
     }
 }
 
 impl Worker {
     /// For a datagram from the guest.
-    pub(super) fn conversation_up(
-        &mut self,
-        protocol: Protocol,
-        guest: Endpoint,
-        remote: Endpoint,
-        local: bool,
-    ) -> Result<u32> {
-        let key = (protocol, guest, remote);
+    pub(super) fn conversation_up(&mut self, key @ (whose, protocol, guest, remote): Key, local: bool) -> Result<u32> {
         if let Some((_, id)) = self.conversations.last_up.filter(|last| self.remedies.cache && last.0 == key) {
             return Ok(self.touch(id));
         }
@@ -67,11 +72,11 @@ impl Worker {
             let talk = self.conversations.find(port, remote)?;
             self.state.ports[port].covers(guest.ip()).then_some(talk)
         };
-        let id = match self.ports.numbered(protocol, guest.port()).iter().find_map(on) {
+        let id = match self.ports.numbered(whose, protocol, guest.port()).iter().find_map(on) {
             Some(id) => id,
             None => {
-                let port = self.port_for(protocol, guest, remote, local)?;
-                self.add_conversation(port, guest, remote, local, false)?
+                let port = self.port_for(whose, protocol, guest, remote, local)?;
+                self.add_conversation(key, Some(port), local, false)?
             }
         };
         if !self.state.conversations[id].inbound.get() {
@@ -89,13 +94,11 @@ impl Worker {
                 self.readdress(id, self.guest_address(port, asked));
                 id
             }
-            None => self.add_conversation(
-                port,
-                self.guest_address(port, asked),
-                remote,
-                self.state.is_local(remote.ip()),
-                true,
-            )?,
+            None => {
+let (whose, protocol) = (self.state.ports[port].guest_id.get(), self.state.ports[port].protocol.get());
+let local = self.state.guest(whose).is_local(remote.ip());
+self.add_conversation((whose, protocol, self.guest_address(port, asked), remote), Some(port), local, true)?
+}
         };
         self.state.conversations[id].asked.set(Endpoint::new(asked, 0));
         Ok(self.touch(id))
@@ -107,70 +110,80 @@ impl Worker {
         }
     }
 
-    fn touch(&self, id: u32) -> u32 {
+    pub(super) fn touch(&self, id: u32) -> u32 {
         let talk = &self.state.conversations[id];
         talk.last_used.set(self.now);
-        self.state.ports[talk.port.get()].last_used.set(self.now);
+        if !talk.internal.get() { self.state.ports[talk.port.get()].last_used.set(self.now); }
         id
     }
 
-    fn add_conversation(
-        &mut self,
-        port: u32,
-        guest: Endpoint,
-        remote: Endpoint,
-        local: bool,
-        inbound: bool,
-    ) -> Result<u32> {
-        let table = &self.state.conversations;
+    pub(super) fn add_internal(&mut self, key: Key) -> Result<u32> {
+        self.add_conversation(key, None, true, false).map(|id| self.touch(id))
+    }
+
+    fn add_conversation(&mut self, key: Key, port: Option<u32>, local: bool, inbound: bool) -> Result<u32> {
+        let (table, (whose, protocol, guest, remote)) = (&self.state.conversations, key);
         let id = self.conversations.slots.take(table).or_else(|| {
             self.evict();
             self.conversations.slots.take(table)
         });
         let id = id.ok_or(Errno::NOBUFS)?;
         let talk = &table[id];
+        self.moor(&talk.berth, whose);
         talk.bytes.iter().for_each(|bytes| bytes.set(0));
-        talk.port.set(port);
-        talk.vif.set(VifId::ROOT);
-        talk.protocol.set(self.state.ports[port].protocol.get());
+        talk.port.set(port.unwrap_or(0));
+        talk.protocol.set(protocol);
         talk.guest.set(guest);
         talk.remote.set(remote);
         talk.asked.set(guest);
         talk.local.set(local);
         talk.inbound.set(inbound);
-        talk.unsegmented.set(false);
+        talk.internal.set(port.is_none());
+        talk.closed.iter().chain([&talk.unsegmented, &talk.killed]).for_each(|flag| flag.set(false));
         commit(&talk.live, 1);
         self.conversations.insert(id, talk);
         Ok(id)
     }
 
-    fn is_waiting(&self, id: u32) -> bool {
-        self.lanes.iter().any(|lane| lane.backlog.holds(id))
+    pub(super) fn is_waiting(&self, id: u32) -> bool {
+        let backlogs = &self.guests[self.state.conversations[id].guest_id()].backlog;
+        backlogs.iter().any(|backlog| backlog.holds(id)) || self.parcels.holds(id)
     }
 
+    /// Forgets one of the guest that has most.
     fn evict(&mut self) {
         let rows = self.state.conversations.used();
+        let greediest = self.conversations.counts.iter().max_by_key(|(_, count)| **count).map(|(guest, _)| *guest);
         for _ in 0..rows {
             self.conversations.hand = (self.conversations.hand + 1) % rows;
-            let id = self.conversations.hand;
+            let (id, talk) = (self.conversations.hand, &self.state.conversations[self.conversations.hand]);
+            let connected = talk.protocol.get() == Protocol::TCP && !talk.is_closed();
             // One used in this turn may have datagrams in the batch at hand.
-            if self.state.conversations[id].last_used.get() < self.now && !self.is_waiting(id) {
+            let in_use = connected || talk.last_used.get() >= self.now || self.is_waiting(id);
+            if Some(talk.guest_id()) == greediest && !in_use {
                 return self.end_conversation(id);
             }
         }
     }
 
-    fn end_conversation(&mut self, id: u32) {
+    pub(super) fn end_conversation(&mut self, id: u32) {
         let talk = &self.state.conversations[id];
-        for lane in &mut self.lanes {
-            lane.path.count_drops(lane.backlog.take(u64::MAX, id, 0).1);
+        for direction in Direction::BOTH {
+            let (_, dropped) = self.guests[talk.guest_id()].backlog[direction].take(u64::MAX, id, 0);
+            self.tree[direction].count_drops(talk.vif(), dropped);
         }
-        let total = self.ledger.row(talk.host_key());
+        self.discard_parcels(id);
+        let total = self.ledger.row(talk.guest_id(), talk.host_key());
         commit(&talk.live, 0);
-        total.bytes.iter().zip(talk.bytes()).for_each(|(sum, bytes)| add(sum, bytes));
+        total.inspect(|total| total.bytes.iter().zip(talk.bytes()).for_each(|(sum, bytes)| add(sum, bytes)));
         let all = &mut self.conversations;
-        all.index.remove(&(talk.port.get(), talk.remote.get()));
-        all.by_port.get_mut(&talk.port.get()).map(|ids| ids.remove(&id));
+        if talk.internal.get() {
+            all.internal.remove(&key_of(talk));
+        } else {
+            all.index.remove(&(talk.port.get(), talk.remote.get()));
+            all.by_port.get_mut(&talk.port.get()).map(|ids| ids.remove(&id));
+        }
+        all.counts.entry(talk.guest_id()).and_modify(|count| *count -= 1);
         all.templates.remove(&id);
         all.last_up = None;
         all.slots.give_back(id);
@@ -184,10 +197,8 @@ impl Worker {
 
     /// Whether datagrams from the guest still wait to leave by this port.
     pub(super) fn has_backlog(&self, port: u32) -> bool {
-        self.conversations
-            .by_port
-            .get(&port)
-            .is_some_and(|ids| ids.iter().any(|&id| self.lanes[Direction::Up].backlog.holds(id)))
+        let backlog = &self.guests[self.state.ports[port].guest_id.get()].backlog[Direction::Up];
+self.conversations.by_port.get(&port).is_some_and(|ids| ids.iter().any(|&id| backlog.holds(id) || self.parcels.holds(id)))
     }
 
     /// The headers of this conversation's frames to the guest.

@@ -1,7 +1,7 @@
 //! Datagrams, echo replies and ICMP errors from the host's sockets to the guest.
 
-use super::{Worker, datagram_socket};
-use crate::state::{Layer, Origin, Port, Protocol};
+use super::Worker;
+use crate::state::{GuestId, Handle, Layer, Origin, Port, Protocol};
 use netweir_flow::Endpoint;
 use netweir_flow::runs::{self, Datagram};
 use netweir_sys::datagram::{Envelope, Outbox, Received};
@@ -45,8 +45,7 @@ impl Worker {
             let Some((_, conversation)) = last else { continue };
             let (ttl, tos) = (message.ttl.unwrap_or(DEFAULT_TTL), message.tos);
             for data in runs::segments(data, message.segment) {
-                if self.settings.names && remote.port() == DNS_PORT {
-                    self.ledger.overhear(data);
+                if remote.port() == DNS_PORT { self.ledger.overhear(port.guest_id.get(), data);
                 }
                 datagrams.push(Datagram { conversation, ttl, tos, data });
             }
@@ -60,7 +59,7 @@ impl Worker {
         let peer = Endpoint::from(message.peer?);
         match port.origin.get() {
             Origin::DNS_MAPPING => {
-                Some(port.host.get()).filter(|asked| self.uplink.redirect(asked.address()) == Some(peer.address()))
+                Some(port.host.get()).filter(|asked| self.guests[port.guest_id.get()].uplink.redirect(asked.address()) == Some(peer.address()))
             }
             _ if port.protocol.get() == Protocol::PING => Some(Endpoint::new(peer.ip(), 0)),
             _ => Some(peer),
@@ -80,11 +79,11 @@ impl Worker {
             Origin::DNS_MAPPING => icmp::Error::unreachable(icmp::Unreachable::Port, remote.ip()),
             _ => icmp::Error { kind: error.kind, code: error.code, info: error.info },
         };
-        self.report_error(relayed, error.sender, port.protocol.get(), (guest, remote), talk.device(), message.data);
+        self.report_error((talk.guest_id(), talk.device()), relayed, error.sender, port.protocol.get(), (guest, remote), message.data);
         Some(())
     }
 
-    pub(super) fn send_down(&mut self, datagrams: &[Datagram<&[u8]>]) {
+    pub(super) fn send_down(&mut self, guest: GuestId, datagrams: &[Datagram<&[u8]>]) {
         let (talks, remedies) = (&self.state.conversations, self.remedies);
         // What fits a frame as it is can be sent from where it lies, behind a template.
         let route = |datagram: &Datagram<&[u8]>| {
@@ -117,10 +116,9 @@ impl Worker {
                     [header.bytes()].into_iter().chain(run.iter().map(|datagram| datagram.data)),
                 );
             }
-            let path = &self.lanes[Direction::Down].path;
-            self.meter.within(Layer::Guest, || {
-                outbox.send(datagram_socket(device), |index, _| path.count_drops(runs[index].len() as u64))
-            });
+            self.meter.enter(Layer::Guest);
+outbox.send(self.state.guest(guest).fd(Handle::datagrams(device)), |index, _| self.count_drops(runs[index][0].conversation, Direction::Down, runs[index].len()));
+self.meter.enter(Layer::Flow);
         }
     }
 
@@ -134,7 +132,7 @@ impl Worker {
         };
         self.meter.copied(2 * message.len());
         let ip = Ip { source: remote.ip(), destination: guest.ip(), protocol, ttl: datagram.ttl, tos: datagram.tos };
-        self.send_to_guest(talk.device(), &ip, message);
+        self.send_to_guest(talk.guest_id(), talk.device(), &ip, message);
     }
 }
 

@@ -1,9 +1,9 @@
 //! Datagrams and pings from the guest to the host's sockets.
 
 use super::outbound::unreachable;
-use super::{Worker, datagram_socket};
-use crate::fixed;
-use crate::state::{Conversation, Layer, Protocol};
+use super::Worker;
+use netweir_wire::detour::Tap;
+use crate::state::{Conversation, GuestId, Handle, Layer, Protocol};
 use netweir_flow::Endpoint;
 use netweir_flow::runs::{self, Datagram};
 use netweir_sys::datagram::{Envelope, Outbox};
@@ -20,46 +20,41 @@ impl Worker {
     }
 
     /// Reads what the guest has sent so far, within a bound, in case it is still sending.
-    pub(super) fn read_waiting_frames(&mut self) {
-        for device in [Device::Link, Device::Loopback] {
-            for _ in 0..4096 / self.batch() {
-                if self.read_frames(device) < self.batch() {
-                    break;
-                }
-            }
-        }
-    }
+    pub(super) fn read_waiting_frames(&mut self, whose: GuestId) {
+let (batch, tapped) = (self.batch(), !self.guests[whose].settings.loopback.is_empty());
+let mut exhaust = |read: &dyn Fn(&mut Worker) -> usize| (0..4096 / batch).any(|_| read(self) < batch);
+if tapped { exhaust(&|worker| worker.read_tap(whose, Tap::Loopback)); }
+for device in [Device::Link, Device::Loopback] { exhaust(&|worker| worker.read_frames(whose, device)); } }
 
     /// Handles one batch, and returns its size.
-    pub(super) fn read_frames(&mut self, device: Device) -> usize {
+    pub(super) fn read_frames(&mut self, whose: GuestId, device: Device) -> usize {
         let (mut inbox, most) = (std::mem::take(&mut self.inbox), self.batch());
-        let count = self.meter.within(Layer::Guest, || inbox.receive(datagram_socket(device), most, 0)).unwrap_or(0);
+        let socket = self.state.guest(whose).fd(Handle::datagrams(device));
+let count = self.meter.within(Layer::Guest, || inbox.receive(socket, most, 0)).unwrap_or(0);
         let mut datagrams = Vec::with_capacity(count);
         for bytes in (0..count).map(|index| inbox.data(index)) {
             self.meter.frames(1, bytes.len());
             let Some(Frame { packet, segment }) = Frame::parse(bytes) else { continue };
             let Some(fragment) = packet.fragment else {
-                self.sort(device, &packet, segment, &mut datagrams);
+                self.sort((whose, device), &packet, segment, &mut datagrams);
                 continue;
             };
-            if let Some(payload) = self.reassembly.add(self.now, &packet.ip, fragment, packet.payload) {
+            if let Some(payload) = self.guests[whose].reassembly.add(self.now, &packet.ip, fragment, packet.payload) {
                 self.meter.copied(payload.len());
                 // It is not in the inbox, so it leaves now, behind what came before it.
                 let mut all = std::mem::take(&mut datagrams);
-                self.sort(device, &Packet { ip: packet.ip, fragment: None, payload: &payload }, None, &mut all);
+                self.sort((whose, device), &Packet { ip: packet.ip, fragment: None, payload: &payload }, None, &mut all);
                 self.forward(Direction::Up, &all);
             }
         }
         self.forward(Direction::Up, &datagrams);
         self.inbox = inbox;
-        self.refilter_loopback();
+        self.refilter_loopback(whose);
         count
     }
 
     /// Adds the datagrams in a whole packet to those that are to leave.
-    fn sort<'a>(
-        &mut self,
-        device: Device,
+    fn sort<'a>(&mut self, from @ (whose, device): (GuestId, Device),
         packet: &Packet<'a>,
         segment: Option<u16>,
         out: &mut Vec<Datagram<&'a [u8]>>,
@@ -68,50 +63,43 @@ impl Worker {
         let udp = (ip.protocol == UDP).then(|| Udp::parse(ip, packet.payload)).flatten().filter(Udp::is_whole);
         match (device, udp) {
             (Device::Link, _) if self.is_forged(ip.source, ip.destination) => {
-                self.lanes[Direction::Up].path.count_drops(1)
-            }
+                self.tree[Direction::Up].count_drops(self.guests[whose].terms.vif, 1) }
             (Device::Link, Some(udp)) => {
-                self.collect(ip, (udp.source.into(), udp.destination.into()), udp.data, segment, false, out)
+                self.collect(from, ip, (udp.source.into(), udp.destination.into()), udp.data, segment, out)
             }
             (Device::Link, None) => {
                 if let Some(id) = icmp::request_id(ip.protocol, packet.payload) {
                     let ends = (Endpoint::new(ip.source, id), Endpoint::new(ip.destination, 0));
-                    self.collect(ip, ends, packet.payload, None, false, out);
+                    self.collect(from, ip, ends, packet.payload, None, out);
                 }
             }
-            (Device::Loopback, Some(udp)) => self.refusals.saw(ip, &udp, segment),
+            (Device::Loopback, Some(udp)) => self.guests[whose].refusals.saw(ip, &udp, segment),
             (Device::Loopback, None) => {
                 let quoted = icmp::refused(packet)
-                    .filter(|quoted| quoted.ip.protocol == UDP && self.state.is_local(quoted.ip.destination));
+                    .filter(|quoted| quoted.ip.protocol == UDP && self.state.guest(whose).is_local(quoted.ip.destination));
                 if let Some(seen) = quoted
-                    .and_then(|quoted| self.refusals.refused(&quoted.ip, &Udp::parse(&quoted.ip, quoted.payload)?))
+                    .and_then(|quoted| self.guests[whose].refusals.refused(&quoted.ip, &Udp::parse(&quoted.ip, quoted.payload)?))
                 {
-                    let mut all = std::mem::take(out);
-                    self.collect(
-                        &seen.ip,
-                        (seen.source.into(), seen.destination.into()),
-                        &seen.data,
-                        seen.segment,
-                        true,
-                        &mut all,
-                    );
-                    self.forward(Direction::Up, &all);
+                    self.forward(Direction::Up, &std::mem::take(out));
+let (ends, mut refused) = ((seen.source.into(), seen.destination.into()), Vec::new());
+self.collect(from, &seen.ip, ends, &seen.data, seen.segment, &mut refused);
+let ports = &self.guests[whose].settings.loopback;
+// If so, it has passed the tree already, as an internal datagram.
+if ports.contains(seen.source.port()) || ports.contains(seen.destination.port()) { self.transmit(Direction::Up, &refused); } else { self.forward(Direction::Up, &refused); }
                 }
             }
         }
     }
 
-    fn collect<'a>(
-        &mut self,
+    fn collect<'a>(&mut self, from @ (whose, device): (GuestId, Device),
         ip: &Ip,
         ends: (Endpoint, Endpoint),
         data: &'a [u8],
         segment: Option<u16>,
-        local: bool,
         out: &mut Vec<Datagram<&'a [u8]>>,
     ) {
         let protocol = if ip.protocol == UDP { Protocol::UDP } else { Protocol::PING };
-        match self.conversation_up(protocol, ends.0, ends.1, local) {
+        match self.conversation_up((whose, protocol, ends.0, ends.1), device == Device::Loopback) {
             Ok(conversation) => out.extend(runs::segments(data, segment).map(|data| Datagram {
                 conversation,
                 ttl: ip.ttl,
@@ -119,14 +107,15 @@ impl Worker {
                 data,
             })),
             Err(errno) => {
-                self.report_failure(errno, protocol, ends, if local { Device::Loopback } else { Device::Link }, data)
+                self.tree[Direction::Up].count_drops(self.guests[whose].terms.vif, 1);
+self.report_failure(from, errno, protocol, ends, data);
             }
         }
     }
 
-    pub(super) fn refilter_loopback(&mut self) {
-        if let Some(ignored) = self.refusals.newly_ignored() {
-            let _ = packet::filter(fixed::LOOPBACK_DATAGRAMS, &classify::loopback(Verdicts::DATAGRAMS, ignored));
+    pub(super) fn refilter_loopback(&mut self, whose: GuestId) {
+        if let Some(ignored) = self.guests[whose].refusals.newly_ignored() {
+            let _ = packet::filter(self.state.guest(whose).fd(Handle::LoopbackDatagrams), &classify::loopback(Verdicts::DATAGRAMS, ignored));
         }
     }
 
@@ -155,8 +144,8 @@ impl Worker {
             let talk = &self.state.conversations[run[0].conversation];
             let port = &self.state.ports[talk.port.get()];
             let (v6, remote) = (port.v6.get(), talk.remote.get().address());
-            let to = self
-                .uplink
+            let uplink = &self.guests[talk.guest_id()].uplink;
+let to = uplink
                 .redirect(remote)
                 .filter(|_| port.origin.get() == crate::state::Origin::DNS_MAPPING)
                 .unwrap_or(remote);
@@ -167,7 +156,7 @@ impl Worker {
             };
             let ttl = Some(run[0].ttl).filter(|&ttl| ttl != DEFAULT_TTL && ttl != 0);
             let envelope = Envelope {
-                to: Some(self.uplink.spell(v6, to)),
+                to: Some(uplink.spell(v6, to)),
                 from,
                 ttl,
                 tos: run[0].tos,
@@ -186,7 +175,7 @@ impl Worker {
     fn send_again(&mut self, run: &[Datagram<&[u8]>], errno: Errno) {
         let talk = &self.state.conversations[run[0].conversation];
         if errno == Errno::AGAIN {
-            return self.lanes[Direction::Up].path.count_drops(run.len() as u64);
+            return self.count_drops(run[0].conversation, Direction::Up, run.len());
         }
         if run.len() > 1 && matches!(errno, Errno::INVAL | Errno::IO | Errno::MSGSIZE) {
             talk.unsegmented.set(true);
@@ -196,35 +185,29 @@ impl Worker {
                 self.send_runs(&[single]).first().and_then(|_| self.send_runs(&[single]).pop()).as_ref()
             {
                 let ends = (talk.guest.get(), talk.remote.get());
-                self.report_failure(errno, talk.protocol.get(), ends, talk.device(), single[0].data);
+                self.count_drops(run[0].conversation, Direction::Up, 1);
+self.report_failure((talk.guest_id(), talk.device()), errno, talk.protocol.get(), ends, single[0].data);
             }
         }
     }
 
-    fn report_failure(
-        &mut self,
+    fn report_failure(&mut self, to: (GuestId, Device),
         errno: Errno,
         protocol: Protocol,
         ends: (Endpoint, Endpoint),
-        device: Device,
-        data: &[u8],
-    ) {
-        self.lanes[Direction::Up].path.count_drops(1);
+        data: &[u8]) {
         if let Some(why) = unreachable(errno) {
             let remote = ends.1.ip();
-            self.report_error(icmp::Error::unreachable(why, remote), remote, protocol, ends, device, data);
+            self.report_error(to, icmp::Error::unreachable(why, remote), remote, protocol, ends, data);
         }
     }
 
     /// Gives the guest an ICMP error about one of its datagrams or pings.
-    pub(super) fn report_error(
-        &mut self,
+    pub(super) fn report_error(&mut self, (whose, device): (GuestId, Device),
         error: icmp::Error,
         sender: std::net::IpAddr,
         protocol: Protocol,
-        (guest, remote): (Endpoint, Endpoint),
-        device: Device,
-        data: &[u8],
+        (guest, remote): (Endpoint, Endpoint), data: &[u8],
     ) {
         let (number, original) = match protocol {
             Protocol::UDP => (UDP, build::udp(guest.port(), remote.port(), data)),
@@ -232,7 +215,7 @@ impl Worker {
         };
         let (ip, message) = error.about(sender, &Ip::new(guest.ip(), remote.ip(), number), &original);
         // An error that the host itself raised comes from an address that is the guest's too.
-        let device = if self.state.is_local(ip.source) { Device::Loopback } else { device };
-        self.send_to_guest(device, &ip, message);
+        let device = if self.state.guest(whose).is_local(ip.source) { Device::Loopback } else { device };
+        self.send_to_guest(whose, device, &ip, message);
     }
 }

@@ -3,8 +3,8 @@
 
 use super::token::Token;
 use super::{EPOLL, Worker};
-use crate::state::{Layer, Phase, State};
-use crate::uplinks::unspecified;
+use crate::state::{Door, GuestId, Layer, Phase, State};
+use crate::uplinks::{set_first_window, unspecified};
 use netweir_flow::commit;
 use netweir_flow::stream::Side;
 use netweir_sys::{Errno, Fd, Result, epoll};
@@ -13,14 +13,18 @@ use std::net::SocketAddr;
 
 const BACKLOG: i32 = 4096;
 
-pub struct Doors {
-    index: FxHashMap<(bool, u16), u32>,
+/// The guest, whether it is IPv6, and the port.
+type Key = (GuestId, bool, u16);
+
+fn key_of(door: &Door) -> Key { (door.guest_id.get(), door.v6.get(), door.port.get()) }
+
+pub struct Doors { index: FxHashMap<Key, u32>,
 }
 
 impl Doors {
     pub fn new(state: &State) -> Doors {
         let open = state.doors.iter().zip(0..).filter(|(door, _)| door.socket.get().is_some());
-        Doors { index: open.map(|(door, id)| ((door.v6.get(), door.port.get()), id)).collect() }
+        Doors { index: open.map(|(door, id)| (key_of(door), id)).collect() }
     }
 }
 
@@ -28,57 +32,63 @@ impl Worker {
     /// Lets a flow's held SYN through.
     pub(super) fn admit(&mut self, id: u32) {
         let flow = &self.state.flows[id];
-        let (guest, remote) = flow.key();
-        match self.door(remote.is_v6(), remote.port()) {
-            Ok(door) => {
-                self.replay(guest.ip(), remote.ip(), flow.held());
-                // As a rule the handshake is over by the time that the send returns.
-                self.accept_at_door(door);
-            }
-            Err(_) => self.refuse(id, Errno::CONNREFUSED),
+        let (whose, guest, remote) = flow.key();
+        let key = (whose, remote.is_v6(), remote.port());
+        let Ok(at) = self.doors.index.get(&key).copied().map_or_else(|| self.open_door(key), Ok) else {
+            return self.refuse(id, Errno::CONNREFUSED);
+        };
+        let (door, buffer) = (&self.state.doors[at as usize], self.pacing(flow.vif()).guest_buffer);
+        door.last_used.set(self.now);
+        if door.buffer.replace(buffer) != buffer {
+            set_first_window(door.socket.get(), buffer);
         }
+        self.replay(whose, guest.ip(), remote.ip(), flow.held());
+        // As a rule the handshake is over by the time that the send returns.
+        self.accept_at_door(at);
     }
 
-    fn door(&mut self, v6: bool, port: u16) -> Result<u32> {
-        let id = self.doors.index.get(&(v6, port)).copied().map_or_else(|| self.open_door(v6, port), Ok)?;
-        self.state.doors[id as usize].last_used.set(self.now);
-        Ok(id)
-    }
-
-    /// In place of the one that has been unused longest.
-    fn open_door(&mut self, v6: bool, port: u16) -> Result<u32> {
-        let most = if self.supply.quota() < 2048 { 32 } else { self.state.doors.len() };
-        let (door, id) = self
-            .state
-            .doors
-            .iter()
-            .zip(0..)
-            .take(most)
-            .min_by_key(|(door, _)| door.last_used.get())
-            .ok_or(Errno::NOBUFS)?;
-        let old = door.socket.get();
-        if old.is_some() {
-            commit(&door.socket, Fd::NONE);
-            self.doors.index.remove(&(door.v6.get(), door.port.get()));
-            old.close();
-        }
-        let socket = self.supply.blank(false, v6)?;
-        self.pacing.prepare_guest(socket);
+    /// In place of the one that has been unused longest. A guest that has half of them
+    /// gives up one of its own.
+    fn open_door(&mut self, key @ (guest, v6, port): Key) -> Result<u32> {
+        let most = if self.quota() < 2048 { 32 } else { self.state.doors.len() };
+        let doors = self.state.doors.iter().zip(0..).take(most);
+        let own = |door: &Door| door.socket.get().is_some() && door.guest_id.get() == guest;
+        let crowding = self.settings.shared && doors.clone().filter(|(door, _)| own(door)).count() >= most / 2;
+        let oldest = doors.filter(|(door, _)| !crowding || own(door)).min_by_key(|(door, _)| door.last_used.get());
+        let (door, id) = oldest.ok_or(Errno::NOBUFS)?;
+        self.close_door(door);
+        let socket = self.guest_blank(guest, false, v6)?;
         (socket.bind((unspecified(v6), port).into()))
             .and_then(|()| socket.listen(BACKLOG))
             .and_then(|()| EPOLL.add(socket, epoll::IN, Token::Door(id).pack()))
             .inspect_err(|_| socket.close())?;
+        door.guest_id.set(guest);
         door.port.set(port);
         door.v6.set(v6);
+        door.buffer.set(0);
         commit(&door.socket, socket);
-        self.doors.index.insert((v6, port), id);
+        self.doors.index.insert(key, id);
         Ok(id)
+    }
+
+    fn close_door(&mut self, door: &Door) {
+        let socket = door.socket.get();
+        if socket.is_some() {
+            commit(&door.socket, Fd::NONE);
+            door.last_used.set(0);
+            self.doors.index.remove(&key_of(door));
+            socket.close();
+        }
+    }
+
+    pub(super) fn close_doors(&mut self, guest: GuestId) {
+        self.state.doors.iter().filter(|door| door.guest_id.get() == guest).for_each(|door| self.close_door(door));
     }
 
     pub(super) fn accept_at_door(&mut self, door: u32) {
         let Some(listener) = self.state.doors.get(door as usize).map(|door| door.socket.get()) else { return };
         if let Some((socket, guest)) = self.accept(listener, Token::Door(door), Layer::Guest) {
-            self.welcome(socket, guest);
+            self.welcome(door, socket, guest);
         }
     }
 
@@ -97,8 +107,9 @@ impl Worker {
     }
 
     /// Joins a socket from a door to the flow whose SYN it answers.
-    pub(super) fn welcome(&mut self, socket: Fd, guest: SocketAddr) {
-        let id = socket.local_address().ok().and_then(|remote| self.flows.find(guest.into(), remote.into()));
+    pub(super) fn welcome(&mut self, door: u32, socket: Fd, guest: SocketAddr) {
+let whose = self.state.doors[door as usize].guest_id.get();
+        let id = socket.local_address().ok().and_then(|remote| self.flows.find(whose, guest.into(), remote.into()));
         let id = id.filter(|&id| self.state.flows[id].phase.get() == Phase::ADMITTING);
         if let Some(id) = id {
             commit(&self.take_in_hand(id).sockets[Side::Guest as usize], socket);
@@ -111,9 +122,7 @@ impl Worker {
         }
     }
 
-    /// Both sockets are connected.
-    pub(super) fn open(&mut self, id: u32) {
-        commit(&self.state.flows[id].phase, Phase::OPEN);
+    pub(super) fn open(&mut self, id: u32) { self.mark_open(id);
         if self.watch(id, Side::Guest) { self.advance(id) } else { self.reset(id) }
     }
 }

@@ -1,19 +1,21 @@
 //! The life of a TCP flow's record: made, found, timed, swept and ended.
 
 use super::timers::Timer;
-use super::token::{GENERATIONS, Token};
-use super::{EPOLL, Notice, Worker};
+use super::token::Token;
+use super::{EPOLL, Worker};
 use crate::shelf;
-use crate::state::{Flow, HostKey, Layer, Phase, Slots, State};
+use crate::state::{Flow, GuestId, Layer, Phase, Slots, State};
 use netweir_flow::stream::Side;
 use netweir_flow::{Endpoint, commit};
 use netweir_sys::{Fd, epoll};
-use netweir_tree::{MILLISECOND, SECOND, VifId, add};
+use netweir_tree::{Block, MILLISECOND, SECOND, add};
 use rustc_hash::FxHashMap;
 
 const SWEEP_INTERVAL: u64 = SECOND;
 /// A guest that does not finish a handshake that we let through has given up.
 const ADMISSION_TIME: u64 = 10 * SECOND;
+/// Its kernel tries for about this long.
+const IMPAIRED_ADMISSION_TIME: u64 = 130 * SECOND;
 /// Once the guest has gone, a stream that delivers nothing for this long is reset.
 const DRAIN_TIME: u64 = 60 * SECOND;
 /// How long a socket that the guest has half closed may be silent before the relay asks after it.
@@ -24,7 +26,7 @@ const EDGES: u32 = READING | epoll::OUT | epoll::EDGE;
 
 pub struct Flows {
     slots: Slots,
-    index: FxHashMap<(Endpoint, Endpoint), u32>,
+    index: FxHashMap<(GuestId, Endpoint, Endpoint), u32>,
     /// By port: its clients that were last known to be dialing.
     dialing: FxHashMap<u32, Vec<u32>>,
 }
@@ -46,14 +48,13 @@ impl Flows {
     /// A port's clients that the guest has not yet answered.
     pub fn dialing(&mut self, state: &State, port: u32) -> &mut Vec<u32> {
         let clients = self.dialing.entry(port).or_default();
-        clients.retain(|&id| state.flows[id].phase.get() == Phase::DIALING);
+        clients.retain(|&id| matches!(state.flows[id].phase.get(), Phase::DIALING | Phase::HELD));
         clients.sort_unstable();
         clients.dedup();
         clients
     }
 
-    pub fn find(&self, guest: Endpoint, remote: Endpoint) -> Option<u32> {
-        self.index.get(&(guest, remote)).copied()
+    pub fn find(&self, guest: GuestId, own: Endpoint, remote: Endpoint) -> Option<u32> { self.index.get(&(guest, own, remote)).copied()
     }
 }
 
@@ -67,32 +68,14 @@ impl Worker {
     /// The flow that an event or a timer was meant for, in hand, unless it has ended.
     pub(super) fn still(&self, id: u32, generation: u32) -> Option<&'static Flow> {
         let flow = self.state.flows.get(id)?;
-        (flow.is_live() && flow.generation.get() == generation).then(|| self.take_in_hand(id))
-    }
-
-    /// Whether there is room for one more flow or port. If not, the refusal is counted.
-    pub(super) fn within_quota(&mut self, key: HostKey) -> bool {
-        let quota = self.supply.quota();
-        // Clients from outside must leave the guest room for connections of its own.
-        let kept = if key.inbound != 0 { quota / 16 } else { 0 };
-        let open = self.flows.live() + self.ports.live();
-        if open + kept < quota {
-            return true;
-        }
-        add(&self.state.counters.refused_over_quota, 1);
-        add(&self.ledger.row(key).refused, 1);
-        let message = format!(
-            "refusing new connections: the command has {open} connections and ports open; close some, or raise `ulimit -Hn`"
-        );
-        self.tell_once(Notice::Quota, &message);
-        false
+        (flow.is_live() && flow.berth.generation.get() == generation).then(|| self.take_in_hand(id))
     }
 
     /// A cleared record, in hand. It counts only from [`Worker::begin`] on.
-    pub(super) fn new_flow(&mut self, guest: Endpoint, remote: Endpoint, local: bool, inbound: bool) -> Option<u32> {
+    pub(super) fn new_flow(&mut self, whose: GuestId, guest: Endpoint, remote: Endpoint, local: bool, inbound: bool) -> Option<u32> {
         let id = self.flows.slots.take(&self.state.flows)?;
         let flow = self.take_in_hand(id);
-        flow.generation.set((flow.generation.get() + 1) % GENERATIONS);
+        self.moor(&flow.berth, whose);
         flow.stream.clear();
         for side in 0..2 {
             flow.charged[side].set(0);
@@ -103,10 +86,10 @@ impl Worker {
         for flag in [&flow.superseded, &flow.level, &flow.on_shelf, &flow.timed, &flow.probing, &flow.watched] {
             flag.set(false);
         }
-        for count in [&flow.short_turns, &flow.dry_turns, &flow.strikes, &flow.held_size] {
+        for count in [&flow.short_turns, &flow.dry_turns, &flow.strikes, &flow.held_size, &flow.tos] {
             count.set(0);
         }
-        flow.vif.set(VifId::ROOT);
+        flow.paced.take();
         flow.guest.set(guest);
         flow.remote.set(remote);
         flow.local.set(local);
@@ -117,12 +100,25 @@ impl Worker {
         Some(id)
     }
 
-    pub(super) fn begin(&mut self, id: u32, phase: Phase) {
-        self.index_flow(id);
-        commit(&self.state.flows[id].phase, phase);
-        add(&self.state.counters.connections, 1);
-        self.sweep_soon();
-    }
+    pub(super) fn begin(&mut self, id: u32) {
+let flow = &self.state.flows[id];
+self.index_flow(id); commit(&flow.phase, Phase::HELD);
+self.guests[flow.guest_id()].flows += 1;
+self.guests[flow.guest_id()].half_open += 1;
+add(&self.state.counters.connections, 1); self.sweep_soon(); }
+
+/// Both sockets are connected.
+pub(super) fn mark_open(&mut self, id: u32) {
+let flow = &self.state.flows[id];
+commit(&flow.phase, Phase::OPEN);
+self.guests[flow.guest_id()].half_open -= 1;
+self.repace(id);
+}
+
+/// Whether its segments pass through us, and so may take long or be lost.
+pub(super) fn is_impaired(&self, flow: &Flow) -> bool {
+self.paths(flow.vif()).iter().any(|path| path.needs_packets)
+}
 
     /// Makes this the flow that its addresses name.
     pub(super) fn index_flow(&mut self, id: u32) {
@@ -142,7 +138,7 @@ impl Worker {
     }
 
     fn token(&self, id: u32, side: Side) -> u64 {
-        Token::Stream { flow: id, generation: self.state.flows[id].generation.get(), side }.pack()
+        Token::Stream { flow: id, generation: self.state.flows[id].berth.generation.get(), side }.pack()
     }
 
     /// Asks for a socket's events. False if the kernel has no room for that.
@@ -171,7 +167,7 @@ impl Worker {
         if !flow.timed.get() {
             flow.timed.set(true);
             let delay = self.now.saturating_sub(flow.since.get()).clamp(MILLISECOND, 50 * MILLISECOND);
-            self.timers.set(self.now + delay, Timer::Flow { flow: id, generation: flow.generation.get() });
+            self.timers.set(self.now + delay, Timer::Flow { flow: id, generation: flow.berth.generation.get() });
         }
     }
 
@@ -194,11 +190,11 @@ impl Worker {
 
     /// Deals with what no event will tell us of.
     pub(super) fn sweep_flows(&mut self) {
-        let gone = self.state.guest_gone.get();
-        for (id, flow) in self.state.flows.rows() {
+        for (id, flow) in self.state.flows.rows().filter(|(_, flow)| flow.is_live()) {
+let gone = self.state.guest(flow.guest_id()).gone.get();
+let patience = if self.is_impaired(flow) { IMPAIRED_ADMISSION_TIME } else { ADMISSION_TIME };
             let up = flow.stream.from(Side::Guest);
             match flow.phase.get() {
-                Phase::FREE => {}
                 Phase::OPEN if gone => self.drain(id),
                 Phase::OPEN if up.is_over() && !flow.watched.get() && self.unshelve(id) => {
                     // A socket that the guest closed, not just shut, times out in silence.
@@ -207,14 +203,14 @@ impl Worker {
                     let _ = socket.enable(libc::SOL_SOCKET, libc::SO_KEEPALIVE);
                     flow.watched.set(true);
                 }
-                Phase::ADMITTING if self.now < flow.since.get() + ADMISSION_TIME && !gone => self.sweep_soon(),
+                Phase::ADMITTING if self.now < flow.since.get() + patience && !gone => self.sweep_soon(),
                 Phase::ADMITTING => self.reset(id),
                 _ if gone => self.reset(id),
                 Phase::DIALING if flow.stream.is_broken() && self.now > flow.since.get() + SWEEP_INTERVAL => {
                     self.reset(id)
                 }
-                Phase::CONNECTING if self.now > next_syn_overdue(flow) => self.reset(id),
-                Phase::CONNECTING | Phase::DIALING => self.sweep_soon(),
+                Phase::CONNECTING | Phase::HELD if !flow.inbound.get() && self.now > next_syn_overdue(flow) => self.reset(id),
+Phase::CONNECTING | Phase::DIALING | Phase::HELD => self.sweep_soon(),
                 _ => {}
             }
         }
@@ -233,12 +229,18 @@ impl Worker {
         }
     }
 
-    /// How long nothing has left through a socket, as far as repeated calls can tell.
+    /// What a socket holds that a reset would overtake.
+pub(super) fn undelivered(&self, flow: &Flow, side: Side) -> usize {
+let socket = flow.socket(side);
+if side == Side::Guest && self.is_impaired(flow) { socket.unacknowledged() } else { socket.unsent() }.unwrap_or(0)
+}
+
+/// How long nothing has left through a socket, as far as repeated calls can tell.
     pub(super) fn stalled_for(&mut self, flow: &Flow, side: Side) -> u64 {
         let from = side.other();
-        let delivered =
-            1 + flow.stream.from(from).given.get().saturating_sub(flow.socket(side).unsent().unwrap_or(0) as u64);
-        if flow.delivered.replace(delivered) != delivered || flow.queued[from.direction()].get() {
+        let delivered = 1 + flow.stream.from(from).given.get().saturating_sub(self.undelivered(flow, side) as u64);
+let in_line = flow.queued[from.direction()].get() && self.path(flow.vif(), from.direction()).block == Block::NONE;
+if flow.delivered.replace(delivered) != delivered || in_line {
             flow.since.set(self.now);
         }
         self.now.saturating_sub(flow.since.get())
@@ -265,12 +267,15 @@ impl Worker {
         }
         self.supply.away -= usize::from(flow.is_away());
         let opened = flow.phase.get() == Phase::OPEN;
-        let total = opened.then(|| self.ledger.row(flow.host_key()));
+        let total = opened.then(|| self.ledger.row(flow.guest_id(), flow.host_key())).flatten();
         // From here a successor would close the sockets, as belonging to nobody.
         commit(&flow.phase, Phase::FREE);
         total.inspect(|total| total.bytes.iter().zip(flow.bytes()).for_each(|(sum, bytes)| add(sum, bytes)));
         self.unindex_flow(id);
         self.flows.slots.give_back(id);
+self.guests[flow.guest_id()].flows -= 1;
+self.guests[flow.guest_id()].half_open -= usize::from(!opened);
+self.giving_way.forget(id);
         self.meter.within(Layer::Guest, || flow.socket(Side::Guest).close());
         self.meter.within(Layer::Uplink, || flow.socket(Side::Host).close());
     }

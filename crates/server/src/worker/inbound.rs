@@ -3,7 +3,8 @@
 
 use super::Worker;
 use super::token::Token;
-use crate::state::{HostKey, Layer, Phase, Protocol};
+use crate::state::{Flow, HostKey, Layer, Protocol};
+use crate::uplinks::set_first_window;
 use netweir_flow::stream::Side;
 use netweir_flow::{Endpoint, commit};
 use netweir_sys::{Errno, Fd, Result, epoll};
@@ -39,22 +40,23 @@ impl Worker {
     pub(super) fn receive_client(&mut self, port: u32, socket: Fd, client: SocketAddr) {
         let client = Endpoint::from(client);
         let guest = socket.local_address().ok().map(|asked| self.guest_address(port, Endpoint::from(asked).ip()));
-        let id = guest.filter(|&guest| self.within_quota(HostKey::new(Protocol::TCP, guest, client, true))).and_then(
-            |guest| {
-                let local = self.state.is_local(client.ip()) || client.ip() == guest.ip();
-                self.new_flow(guest, client, local, true)
-            },
-        );
+        let whose = self.state.ports[port].guest_id.get();
+        let guest = guest.filter(|&guest| self.within_quota(whose, HostKey::new(Protocol::TCP, guest, client, true)));
+        let id = guest.and_then(|guest| {
+            let local = self.state.guest(whose).is_local(client.ip()) || client.ip() == guest.ip();
+            self.new_flow(whose, guest, client, local, true)
+        });
         if let Some(id) = id {
             self.state.flows[id].sockets[Side::Host as usize].set(socket);
-            self.begin(id, Phase::DIALING);
+            self.state.flows[id].paced.set(self.state.ports[port].paced.get());
+            self.begin(id);
             self.flows.dialing(self.state, port).push(id);
         } else {
             socket.close();
         }
         commit(&self.state.journal.accepting, 0);
         if let Some(id) = id {
-            self.dial(id);
+            self.proceed(id);
         }
     }
 
@@ -77,9 +79,9 @@ impl Worker {
         let (place, v6) = (&flow.sockets[Side::Guest as usize], source.is_v6());
         // A predecessor may have got this far.
         if !place.get().is_some() {
-            let socket = self.supply.blank(flow.local.get(), v6)?;
-            self.pacing.prepare_guest(socket);
-            socket.bind(self.on_link(flow.local.get(), source)).inspect_err(|_| socket.close())?;
+            let socket = self.guest_blank(flow.guest_id(), flow.local.get(), v6)?;
+if let size @ 1.. = self.pacing(flow.vif()).guest_buffer { set_first_window(socket, size); }
+            socket.bind(self.on_link(flow, source)).inspect_err(|_| socket.close())?;
             if source.port() == 0 {
                 self.unindex_flow(id);
                 flow.remote.set(socket.local_address().map_or(source, Endpoint::from));
@@ -88,17 +90,18 @@ impl Worker {
             commit(place, socket);
         }
         let socket = place.get();
-        socket.connect(self.on_link(flow.local.get(), flow.guest.get())).inspect_err(|_| {
+        socket.connect(self.on_link(flow, flow.guest.get())).inspect_err(|_| {
             commit(place, Fd::NONE);
             socket.close();
         })
     }
 
     /// An address with the scope that it has in the guest's namespace, or in the relay's.
-    fn on_link(&self, local: bool, endpoint: Endpoint) -> SocketAddr {
+    fn on_link(&self, flow: &Flow, endpoint: Endpoint) -> SocketAddr {
         let mut address = endpoint.address();
         if let SocketAddr::V6(v6) = &mut address {
-            v6.set_scope_id(if local { self.settings.link_index } else { crate::guests::relay_index(&self.settings) });
+            let settings = &self.guests[flow.guest_id()].settings;
+v6.set_scope_id(if flow.local.get() { settings.link_index } else { crate::guests::relay_index(settings) });
         }
         address
     }
@@ -108,7 +111,7 @@ impl Worker {
         if flags & (epoll::ERROR | epoll::HANGUP) != 0 && socket.tcp_info().is_ok_and(|info| info.bytes_acked == 0) {
             self.give_up_dialing(id);
         } else {
-            commit(&self.state.flows[id].phase, Phase::OPEN);
+            self.mark_open(id);
             self.advance(id);
         }
     }

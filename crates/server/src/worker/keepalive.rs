@@ -5,7 +5,7 @@
 //! answers. The guest's own timers then decide when the connection is dead.
 
 use super::Worker;
-use crate::state::Phase;
+use crate::state::{GuestId, Phase};
 use netweir_flow::stream::Side;
 use netweir_tree::{MILLISECOND, SECOND};
 use netweir_wire::Segment;
@@ -16,8 +16,8 @@ const FRESH_MS: u64 = 500;
 const PATIENCE: u64 = 5 * SECOND;
 
 impl Worker {
-    pub(super) fn guest_probed(&mut self, probe: &Segment) {
-        let id = self.flows.find(probe.source.into(), probe.destination.into());
+    pub(super) fn guest_probed(&mut self, whose: GuestId, probe: &Segment) {
+        let id = self.flows.find(whose, probe.source.into(), probe.destination.into());
         let id = id.filter(|&id| self.take_in_hand(id).phase.get() == Phase::OPEN && self.unshelve(id));
         let idle = |&id: &u32| {
             let flow = &self.state.flows[id];
@@ -26,7 +26,7 @@ impl Worker {
             !flow.stream.is_broken() && guest.unacknowledged() == Ok(0) && guest.unread() == Ok(0)
         };
         let Some(id) = id.filter(idle) else {
-            return self.replay(probe.source.ip(), probe.destination.ip(), probe.header.to_vec());
+            return self.replay(whose, probe.source.ip(), probe.destination.ip(), probe.header.to_vec());
         };
         let flow = &self.state.flows[id];
         flow.hold(probe.header);
@@ -47,7 +47,7 @@ impl Worker {
         let (host, waited) = (flow.socket(Side::Host), self.now.saturating_sub(flow.since.get()));
         let answered = host.tcp_info().is_ok_and(|info| u64::from(info.last_ack_ms) <= waited / MILLISECOND + FRESH_MS);
         if answered {
-            self.replay(flow.guest.get().ip(), flow.remote.get().ip(), flow.held());
+            self.replay(flow.guest_id(), flow.guest.get().ip(), flow.remote.get().ip(), flow.held());
         }
         if answered || waited > PATIENCE {
             let _ = host.set(libc::SOL_SOCKET, libc::SO_KEEPALIVE, &0i32);

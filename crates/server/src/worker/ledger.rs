@@ -1,50 +1,75 @@
-//! Totals by host, and hosts' names, for `--summary` and `--report`.
+//! Each guest's totals by host, and hosts' names, for reports and for `--match`.
 
-use crate::state::{Host, HostKey, State};
+use crate::state::{GuestId, Host, HostKey, MOST_NAMES, Slots, State};
 use crate::uplinks::unspecified;
-use netweir_flow::{Endpoint, names};
+use netweir_flow::{Endpoint, commit, names};
 use rustc_hash::FxHashMap;
 use std::net::IpAddr;
 
-/// The rows after these are for the hosts that did not fit.
+/// A guest's hosts beyond these are added up.
 const NAMED_ROWS: usize = 4000;
 
+/// Guests are known here by their serial numbers.
 pub struct Ledger {
     state: &'static State,
-    hosts: FxHashMap<HostKey, u32>,
-    names: FxHashMap<IpAddr, u32>,
+    slots: Slots,
+    hosts: FxHashMap<u32, FxHashMap<HostKey, u32>>,
+    names: FxHashMap<(u32, IpAddr), u32>,
 }
 
 impl Ledger {
     pub fn new(state: &'static State) -> Ledger {
-        Ledger {
-            state,
-            hosts: state.hosts.rows().map(|(row, host)| (host.key.get(), row)).collect(),
-            names: state.names.rows().map(|(row, name)| (name.address.get().ip(), row)).collect(),
+        let mut hosts: FxHashMap<_, FxHashMap<_, _>> = FxHashMap::default();
+        for (row, host) in state.hosts.rows().filter(|(_, host)| host.guest.get() != 0) {
+            hosts.entry(host.guest.get()).or_default().insert(host.key.get(), row);
         }
+        let names = state.names.rows().map(|(row, name)| ((name.guest.get(), name.address.get().ip()), row)).collect();
+        Ledger { state, slots: Slots::scan(&state.hosts, |host| host.guest.get() != 0), hosts, names }
     }
 
-    pub fn row(&mut self, mut key: HostKey) -> &'static Host {
-        if self.hosts.len() >= NAMED_ROWS && !self.hosts.contains_key(&key) {
+    /// `None` if other guests have filled the table.
+    pub fn row(&mut self, guest: GuestId, mut key: HostKey) -> Option<&'static Host> {
+        let (table, serial) = (&self.state.hosts, self.state.guest(guest).serial.get());
+        let rows = self.hosts.entry(serial).or_default();
+        // The last rows are kept for sums.
+        if (rows.len() >= NAMED_ROWS || self.slots.live() >= 15 * NAMED_ROWS) && !rows.contains_key(&key) {
             key.endpoint = Endpoint::new(unspecified(false), 0);
         }
-        let hosts = &self.state.hosts;
-        &hosts[*self.hosts.entry(key).or_insert_with(|| hosts.push(|host| host.key.set(key)).unwrap_or(0))]
+        if let Some(&row) = rows.get(&key) {
+            return Some(&table[row]);
+        }
+        let row = self.slots.take(table)?;
+        let host = &table[row];
+        host.bytes.iter().chain([&host.refused]).for_each(|count| count.set(0));
+        host.key.set(key);
+        commit(&host.guest, serial);
+        rows.insert(key, row);
+        Some(host)
+    }
+
+    pub fn forget(&mut self, guest: GuestId) {
+        for row in self.hosts.remove(&self.state.guest(guest).serial.get()).unwrap_or_default().into_values() {
+            commit(&self.state.hosts[row].guest, 0);
+            self.slots.give_back(row);
+        }
     }
 
     /// Learns from a DNS answer on its way to the guest.
-    pub fn overhear(&mut self, message: &[u8]) {
+    pub fn overhear(&mut self, guest: GuestId, message: &[u8]) {
         let Some((name, addresses)) = names::answered(message) else { return };
-        let mut text = [0; 254];
+        let (table, serial, mut text) = (&self.state.names, self.state.guest(guest).serial.get(), [0; 254]);
         text.iter_mut().zip(name.bytes()).for_each(|(place, byte)| *place = byte);
         for ip in addresses {
-            let table = &self.state.names;
-            if let Some(row) =
-                self.names.get(&ip).copied().or_else(|| table.push(|row| row.address.set(Endpoint::new(ip, 0))))
-            {
-                self.names.insert(ip, row);
-                table[row].text.set(text);
-            }
+            let row = self.names.get(&(serial, ip)).copied().or_else(|| table.push(|_| {})).unwrap_or_else(|| {
+                let oldest = &self.state.oldest_name;
+                let row = oldest.replace(if oldest.get() as usize + 1 < MOST_NAMES { oldest.get() + 1 } else { 0 });
+                self.names.remove(&(table[row].guest.get(), table[row].address.get().ip()));
+                row
+            });
+            table[row].address.set(Endpoint::new(ip, 0));
+            table[row].text.set(text);
+            commit(&table[row].guest, serial);
+            self.names.insert((serial, ip), row);
         }
     }
 }

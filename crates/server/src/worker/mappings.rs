@@ -5,12 +5,13 @@ use super::ports::NewPort;
 use super::timers::Timer;
 use super::{Notice, Worker};
 use crate::socket_table;
-use crate::state::{HostKey, Origin, Port, Protocol};
-use crate::uplinks::unspecified;
+use crate::state::{GuestId, HostKey, Origin, Port, Protocol};
+use crate::uplinks::{kind_of, unspecified};
+use super::guests::Served;
 use netweir_flow::Endpoint;
 use netweir_sys::{Errno, Fd, Result};
 use netweir_tree::SECOND;
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 /// A UDP mapping lasts as long as the guest's socket. We look for that this long after its last use.
 const GRACE: u64 = 2 * SECOND;
@@ -19,17 +20,17 @@ const PING_LIFETIME: u64 = 30 * SECOND;
 
 impl Worker {
     /// The port for datagrams from `guest` to `remote`, made if need be.
-    pub(super) fn port_for(
-        &mut self,
+    pub(super) fn port_for(&mut self, whose: GuestId,
         protocol: Protocol,
         guest: Endpoint,
         remote: Endpoint,
         local: bool,
     ) -> Result<u32> {
-        let resolver = self.uplink.redirect(remote.address()).filter(|_| protocol == Protocol::UDP);
+        let uplink = &self.guests[whose].uplink;
+let resolver = uplink.redirect(remote.address()).filter(|_| protocol == Protocol::UDP);
         let origin = match resolver {
             Some(_) => Origin::DNS_MAPPING,
-            None if local && self.uplink.is_pinned() => Origin::LOCAL_MAPPING,
+            None if local && uplink.is_pinned() => Origin::LOCAL_MAPPING,
             None => Origin::MAPPING,
         };
         let fits = |port: &Port| {
@@ -44,14 +45,13 @@ impl Worker {
                     other => other == origin,
                 }
         };
-        match self.ports.numbered(protocol, guest.port()).iter().find(|&&id| fits(&self.state.ports[id])) {
+        match self.ports.numbered(whose, protocol, guest.port()).iter().find(|&&id| fits(&self.state.ports[id])) {
             Some(&id) => Ok(id),
-            None => self.add_mapping(protocol, origin, guest, remote, resolver.map_or(remote, Endpoint::from)),
+            None => self.add_mapping(whose, protocol, origin, guest, remote, resolver.map_or(remote, Endpoint::from)),
         }
     }
 
-    fn add_mapping(
-        &mut self,
+    fn add_mapping(&mut self, whose: GuestId,
         protocol: Protocol,
         origin: Origin,
         guest: Endpoint,
@@ -59,54 +59,58 @@ impl Worker {
         target: Endpoint,
     ) -> Result<u32> {
         self.make_room();
-        if self.flows.live() + self.ports.live() >= self.supply.quota() {
-            self.sweep_mappings(true);
-        }
-        if !self.within_quota(HostKey::new(protocol, guest, remote, false)) {
+        if !self.has_room(whose, false) { self.sweep_mappings(Some(whose)); }
+        if !self.within_quota(whose, HostKey::new(protocol, guest, remote, false)) {
             return Err(Errno::PERM);
         }
         let v6 = target.is_v6();
         let local = origin == Origin::LOCAL_MAPPING || (origin == Origin::DNS_MAPPING && target.ip().is_loopback());
-        let ip = match origin {
+        let blank = self.host_blank(whose, protocol, v6);
+let Served { uplink, terms, .. } = &self.guests[whose];
+let ip = match origin {
             Origin::LOCAL_MAPPING => guest.ip(),
             _ if local => target.ip(),
-            _ => self.uplink.narrow(unspecified(v6), false),
+            _ => uplink.narrow(unspecified(v6), false),
         };
         let setup = |socket: Fd| {
             if v6 && protocol == Protocol::UDP {
                 socket.enable(libc::SOL_IPV6, libc::IPV6_V6ONLY)?;
             }
             // The guest's own port number, if the host has it free.
-            let bind = |port| socket.bind(self.uplink.spell(v6, (ip, port).into()));
+            let bind = |port| uplink.bind(socket, v6, (ip, port).into());
             if origin == Origin::MAPPING && bind(guest.port()).is_ok() { Ok(()) } else { bind(0) }
         };
-        let (socket, raw) = match self.uplink.open(protocol, v6, local, setup) {
+        let (socket, raw) = match blank.and_then(|blank| uplink.prepare(blank, protocol, v6, local, setup)) {
             Err(Errno::ACCESS) if protocol == Protocol::PING => {
-                let bind = |socket: Fd| socket.bind(self.uplink.spell(v6, (ip, 0).into()));
+                let bind = |socket: Fd| uplink.bind(socket, v6, (ip, 0).into());
+// Root's own guests may use a raw socket instead.
+let raw = if terms.foreign == 0 { Fd::socket(v6, libc::SOCK_RAW, kind_of(protocol, v6).1) } else { Err(Errno::ACCESS) };
+let raw = raw.and_then(|raw| uplink.prepare(raw, protocol, v6, false, bind));
                 let advice = "cannot ping: this host gives your group no ping sockets; as root, run `sysctl -w net.ipv4.ping_group_range=\"0 2147483647\"`";
-                (self.uplink.open_raw(v6, bind).inspect_err(|_| self.tell_once(Notice::Ping, advice))?, true)
+                (raw.inspect_err(|_| self.tell_once(whose, Notice::Ping, advice))?, true)
             }
             other => (other?, false),
         };
         self.sweep_mappings_soon();
         let host = if origin == Origin::DNS_MAPPING { remote } else { Endpoint::new(ip, 0) };
         let guest = Endpoint::new(unspecified(guest.is_v6()), guest.port());
-        self.add_port(NewPort { origin, protocol, socket, guest, host, v6, raw, owner: None })
+        self.add_port(NewPort { whose, origin, protocol, socket, guest, host, v6, raw, owner: None })
     }
 
     pub(super) fn sweep_mappings_soon(&mut self) {
         self.timers.set(self.now + GRACE, Timer::SweepMappings);
     }
 
-    /// Closes the mappings whose sockets the guest has closed; if `pressed`, the latest too.
-    pub(super) fn sweep_mappings(&mut self, pressed: bool) {
-        let open: FxHashSet<_> = socket_table::udp().iter().map(|entry| entry.local.port()).collect();
+    /// Closes the mappings whose sockets their guests have closed; for a `pressed` guest, the latest too.
+    pub(super) fn sweep_mappings(&mut self, pressed: Option<GuestId>) { let mut tables: FxHashMap<GuestId, FxHashSet<u16>> = FxHashMap::default();
         for (id, port) in self.state.ports.rows().filter(|(_, port)| port.origin.get().is_mapping()) {
-            let ping = port.protocol.get() == Protocol::PING;
+            let (whose, ping) = (port.guest_id.get(), port.protocol.get() == Protocol::PING);
+let read = || socket_table::udp(self.state.guest(whose).handles.get()).iter().map(|entry| entry.local.port()).collect();
+let open = tables.entry(whose).or_insert_with(read);
             if !ping && open.contains(&port.guest.get().port()) {
                 continue;
             }
-            let wait = if pressed {
+            let wait = if pressed == Some(whose) {
                 1
             } else if ping {
                 PING_LIFETIME

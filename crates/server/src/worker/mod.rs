@@ -7,15 +7,21 @@ mod confinement;
 mod conversations;
 mod datagrams_down;
 mod datagrams_up;
+mod detour;
 mod doors;
 mod flows;
+mod giving_way;
+mod guests;
+mod held;
 mod inbound;
+mod internal;
 mod keepalive;
 mod ledger;
 mod mappings;
 mod meter;
 mod obey;
 mod outbound;
+mod parcels;
 mod pipes;
 mod ports;
 mod published;
@@ -26,22 +32,21 @@ mod sleep;
 mod splicing;
 mod streams;
 mod supply;
+mod terms;
 mod timers;
 mod token;
 mod twins;
 
 use crate::fixed;
 use crate::keeper::Shared;
+use crate::policy::Policies;
 use crate::roster::Roster;
-use crate::state::{Layer, State};
-use crate::uplinks::{Pacing, Sockets};
-use netweir_control::{Remedy, Settings};
+use crate::state::{GuestId, Handle, Layer, State};
+use netweir_control::{Remedy, ServerSettings};
 use netweir_flow::commit;
-use netweir_flow::reassembly::Reassembly;
-use netweir_flow::refusals::Refusals;
 use netweir_sys::datagram::Inbox;
 use netweir_sys::epoll::{self, Epoll, Event};
-use netweir_tree::Direction;
+use netweir_tree::{Direction, Scheduler};
 use netweir_wire::{Device, Ip, build};
 use token::Token;
 
@@ -70,17 +75,21 @@ enum Notice {
 
 struct Worker {
     state: &'static State,
+    policies: &'static Policies,
     roster: &'static Roster,
-    settings: Settings,
+    settings: ServerSettings,
     remedies: Remedies,
-    uplink: Sockets,
-    pacing: Pacing,
     /// When this turn of the loop began.
     now: u64,
     meter: meter::Meter,
     sleep: sleep::Sleep,
     timers: timers::Timers,
-    lanes: [shaping::Lane; 2],
+    /// How many of the policy's changes we have followed.
+    followed: u64,
+    tree: [Scheduler<'static, shaping::Waiter>; 2],
+    parcels: parcels::Parcels,
+    giving_way: giving_way::GivingWay,
+    guests: guests::Guests,
     supply: supply::Supply,
     pipes: pipes::Pipes,
     flows: flows::Flows,
@@ -89,12 +98,13 @@ struct Worker {
     conversations: conversations::Conversations,
     ledger: ledger::Ledger,
     inbox: Inbox,
-    reassembly: Reassembly,
-    refusals: Refusals,
     /// Numbers the datagrams that we fragment.
     fragment_id: u32,
-    /// `weir run` is no longer there to ask for a report.
+    /// The process that started the server is no longer there to bring a guest.
     alone: bool,
+    stopped: bool,
+    /// The controller is to be woken before we sleep.
+    news: bool,
     /// Events are fresh from here on, not replayed.
     recovered: bool,
 }
@@ -108,27 +118,29 @@ pub fn run(shared: Shared) -> Result<(), String> {
 }
 
 impl Worker {
-    fn new(Shared { state, roster, .. }: Shared, settings: Settings) -> Worker {
-        let lanes = Direction::BOTH.map(|direction| shaping::Lane::new(state, direction));
+    fn new(Shared { state, policies, roster, .. }: Shared, settings: ServerSettings) -> Worker {
         let now = netweir_sys::now();
         Worker {
             state,
+            policies,
             roster,
             remedies: Remedies {
                 quiet: settings.uses(Remedy::Quiet),
                 batch: settings.uses(Remedy::Batch),
-                segments: crate::guests::segments_datagrams(&settings),
+                segments: crate::guests::segments_datagrams(settings.uses(Remedy::Batch)),
                 cache: settings.uses(Remedy::Cache),
                 splice: settings.uses(Remedy::Splice),
                 template: settings.uses(Remedy::Template),
             },
-            uplink: Sockets::new(&settings),
-            pacing: Pacing { up: lanes[Direction::Up].path.rate(), down: lanes[Direction::Down].path.rate() },
             now,
             meter: meter::Meter::new(&state.counters),
             sleep: sleep::Sleep::new(settings.uses(Remedy::Poll), settings.uses(Remedy::Quiet)),
             timers: timers::Timers::default(),
-            lanes,
+            followed: 0,
+            tree: Direction::BOTH.map(|direction| Scheduler::new(&state.vifs, direction)),
+            parcels: parcels::Parcels::default(),
+            giving_way: giving_way::GivingWay::default(),
+            guests: guests::Guests::new(state, policies),
             supply: supply::Supply::new(state, roster),
             pipes: pipes::Pipes::new(state),
             flows: flows::Flows::new(state),
@@ -137,10 +149,10 @@ impl Worker {
             conversations: conversations::Conversations::new(state),
             ledger: ledger::Ledger::new(state),
             inbox: Inbox::default(),
-            reassembly: Reassembly::default(),
-            refusals: Refusals::default(),
             fragment_id: u32::try_from(now >> 10 & 0xffff_ffff).unwrap_or(0),
             alone: false,
+            stopped: false,
+            news: true,
             recovered: false,
             settings,
         }
@@ -151,17 +163,20 @@ impl Worker {
         let events = &self.state.journal.events;
         loop {
             self.run_timers();
+            self.deliver_parcels();
             let next_turn = self.serve_turns();
             commit(&self.state.journal.flow, 0);
-            if self.state.guest_gone.get() && self.flows.live() == 0 && self.lanes[Direction::Up].backlog.is_empty() {
-                self.state.drained.set(true);
-                if self.alone {
-                    return;
-                }
+            self.dismiss_guests();
+            if self.stopped || (self.alone && !self.settings.shared && self.guests.count() == 0) {
+                return;
             }
-            let deadline = next_turn.into_iter().chain(self.timers.next()).min();
+            if std::mem::take(&mut self.news) {
+                fixed::ring(fixed::CONTROLLER_BELL);
+            }
+            let deadline = [next_turn, self.timers.next(), self.parcels.alarm(self.now)].into_iter().flatten().min();
             let count;
             (count, self.now) = self.sleep.wait(events, deadline, self.roster, &mut self.meter);
+            self.follow_policy();
             for event in &events[..count] {
                 self.dispatch(event.get());
             }
@@ -170,16 +185,20 @@ impl Worker {
 
     fn dispatch(&mut self, event: Event) {
         commit(&self.state.journal.flow, 0);
+        let hung_up = event.flags & epoll::HANGUP != 0;
         match Token::unpack(event.token) {
             Some(Token::Stream { flow, generation, side }) => self.stream_event(flow, generation, side, event.flags),
             Some(Token::Door(door)) => self.accept_at_door(door),
             Some(Token::Port(port)) => self.port_event(port, event.flags),
-            Some(Token::Signals(device)) => self.read_signals(device),
-            Some(Token::Datagrams(device)) => drop(self.read_frames(device)),
+            Some(Token::Signals(guest, device)) => self.read_signals(guest, device),
+            Some(Token::Datagrams(guest, device)) => drop(self.read_frames(guest, device)),
+            Some(Token::Tap(guest, tap)) => drop(self.read_tap(guest, tap)),
+            Some(Token::Notices(guest)) => self.guests[guest].alone |= hung_up,
             Some(Token::Orders) => self.obey(),
             Some(Token::Watcher) => self.close_watched(),
-            Some(Token::Launcher) => self.alone |= event.flags & epoll::HANGUP != 0,
-            None => {}
+            Some(Token::Launcher) => self.alone |= hung_up,
+            // It only had to wake us. Being edge-triggered, it needs no reading.
+            Some(Token::Bell) | None => {}
         }
     }
 
@@ -188,28 +207,24 @@ impl Worker {
         self.fragment_id = self.fragment_id.wrapping_add(1);
         self.meter.enter(Layer::Guest);
         for frame in build::frames(device, ip, message, self.fragment_id) {
-            let _ = socket.send(&frame, 0);
+            let _ = socket.send(&frame, libc::MSG_DONTWAIT);
             self.meter.frames(1, frame.len());
         }
         self.meter.enter(Layer::Flow);
     }
 
-    fn send_to_guest(&mut self, device: Device, ip: &Ip, message: Vec<u8>) {
-        self.inject(datagram_socket(device), device, ip, message);
+    fn send_to_guest(&mut self, guest: GuestId, device: Device, ip: &Ip, message: Vec<u8>) {
+        self.inject(self.state.guest(guest).fd(Handle::datagrams(device)), device, ip, message);
     }
 
-    fn tell_once(&self, notice: Notice, message: &str) {
-        let (told, bit) = (self.state.told.get(), 1 << notice as u16);
-        if told & bit == 0 {
-            self.state.told.set(told | bit);
-            self.roster.tell(message);
+    fn tell(&self, guest: GuestId, message: &str) {
+        self.roster.tell(self.state.guest(guest).fd(Handle::Notices), message);
+    }
+
+    fn tell_once(&self, guest: GuestId, notice: Notice, message: &str) {
+        let (told, bit) = (&self.state.guest(guest).told, 1 << notice as u16);
+        if told.replace(told.get() | bit) & bit == 0 {
+            self.tell(guest, message);
         }
-    }
-}
-
-fn datagram_socket(device: Device) -> netweir_sys::Fd {
-    match device {
-        Device::Link => fixed::LINK_DATAGRAMS,
-        Device::Loopback => fixed::LOOPBACK_DATAGRAMS,
     }
 }

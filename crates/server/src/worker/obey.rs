@@ -5,47 +5,62 @@ use super::{EPOLL, Worker};
 use crate::fixed;
 use crate::orders::{Answer, Done, LONGEST, Order};
 use netweir_flow::{Endpoint, commit};
-use netweir_sys::{Fd, Result, epoll, passing};
+use netweir_sys::{Errno, Fd, Result, epoll, passing};
 use netweir_tree::MILLISECOND;
 use rustix::fs::inotify;
+use std::os::fd::OwnedFd;
 
 impl Worker {
     pub(super) fn obey(&mut self) {
         let mut buffer = vec![0; LONGEST];
-        let Ok(size) = fixed::ORDERS.receive(&mut buffer, libc::MSG_PEEK | libc::MSG_DONTWAIT) else { return };
+        let Ok((size, fds)) = passing::peek(fixed::ORDERS, &mut buffer) else { return };
         // One that cannot be read is from before an upgrade, and nobody waits for its answer.
         if let Ok((number, order)) = serde_json::from_slice::<(u64, Order)>(&buffer[..size]) {
-            let lends_watcher = matches!(order, Order::Watcher);
             // One that the last worker died of is refused, or every worker would.
             let fatal = self.state.journal.obeying.get() && self.roster.faulted.is_set();
             self.state.journal.obeying.set(true);
-            let result = if fatal { Err(netweir_sys::Errno::IO) } else { self.carry_out(order, number) };
+            let result = if fatal { Err(Errno::IO) } else { self.carry_out(&order, number, fds) };
+            let lent: Vec<_> = match order {
+                _ if result.is_err() => Vec::new(),
+                Order::Watcher => vec![self.state.watcher.get()],
+                Order::Lend(guest) => self.state.guest(guest).handles.get().open().collect(),
+                _ => Vec::new(),
+            };
             let answer: Answer = (number, result.map_err(|errno| errno.raw_os_error()));
-            let watcher = Some(self.state.watcher.get()).filter(|watcher| lends_watcher && watcher.is_some());
-            let _ = passing::send(fixed::ORDERS, &serde_json::to_vec(&answer).unwrap_or_default(), watcher.as_slice());
+            let _ = passing::send(fixed::ORDERS, &serde_json::to_vec(&answer).unwrap_or_default(), &lent);
         }
         let _ = fixed::ORDERS.receive(&mut [], libc::MSG_DONTWAIT);
         self.state.journal.obeying.set(false);
     }
 
-    fn carry_out(&mut self, order: Order, number: u64) -> Result<Done> {
+    fn carry_out(&mut self, order: &Order, number: u64, fds: Vec<OwnedFd>) -> Result<Done> {
+        self.follow_policy();
+        if order.guest().is_some_and(|guest| !self.state.guest(guest).is_live()) {
+            return Err(Errno::SRCH);
+        }
         // A port that the guest closed before it asked for this must be free by now.
         self.close_watched();
-        match order {
+        match *order {
+            Order::Sync | Order::Lend(_) | Order::Settle { gone: false, .. } => {}
+            Order::Join(guest) => self.welcome_guest(guest, fds)?,
+            Order::Taps(guest) => self.take_taps(guest, fds)?,
+            Order::Sort(ref flows) => self.sort_flows(flows),
+            Order::Kill(ref flows) => self.kill_flows(flows),
+            Order::Stop => self.stopped = true,
             Order::Bind(socket) => return self.bind(socket, number),
             Order::Listen(socket) => self.listen(socket, number)?,
             Order::Release { inode } => self.release(inode),
-            Order::Publish { protocol, host, guest } => self.publish(protocol.into(), host, guest)?,
-            Order::Addresses(addresses) => {
-                self.state.addresses.truncate(0);
-                for ip in addresses {
-                    self.state.addresses.push(|row| row.set(Endpoint::new(ip, 0)));
+            Order::Publish { guest, protocol, host, port } => self.publish(guest, protocol.into(), host, port)?,
+            Order::Addresses(guest, ref addresses) => {
+                let table = &self.state.guest(guest).addresses;
+                table.truncate(0);
+                for &ip in addresses {
+                    table.push(|row| row.set(Endpoint::new(ip, 0)));
                 }
             }
             Order::Watcher => self.start_watcher()?,
             Order::Time { milliseconds } => self.meter.time_for(u64::from(milliseconds) * MILLISECOND),
-            Order::Settle { guest_gone: true } => self.see_guest_off(),
-            Order::Settle { guest_gone: false } => {}
+            Order::Settle { guest, gone: true } => self.see_guest_off(guest),
         }
         Ok(Done::default())
     }
@@ -58,16 +73,5 @@ impl Worker {
             commit(&self.state.watcher, watcher);
         }
         Ok(())
-    }
-
-    fn see_guest_off(&mut self) {
-        self.read_waiting_frames();
-        for (id, port) in self.state.ports.rows() {
-            if port.is_live() {
-                self.retire(id);
-            }
-        }
-        self.state.guest_gone.set(true);
-        self.sweep_flows();
     }
 }

@@ -5,11 +5,12 @@
 //! and if the host has a listener there, answer with a SYN of our own.
 
 use super::Worker;
-use crate::state::{Flow, HostKey, Layer, Phase, Protocol};
+use crate::state::{Flow, GuestId, HostKey, Layer, Phase, Protocol};
 use netweir_flow::stream::Side;
 use netweir_flow::{Endpoint, commit};
 use netweir_sys::{Errno, Fd, Result, epoll};
-use netweir_tree::MILLISECOND;
+use netweir_tree::{Block, MILLISECOND};
+use super::timers::Timer;
 use netweir_wire::icmp::{self, Unreachable};
 use netweir_wire::{Device, Ip, Segment, TCP, build};
 
@@ -30,22 +31,27 @@ pub fn unreachable(errno: Errno) -> Option<Unreachable> {
 }
 
 impl Worker {
-    pub(super) fn link_syn(&mut self, syn: &Segment, tos: u8) {
-        let (guest, remote) = (syn.source.into(), syn.destination.into());
+    pub(super) fn link_syn(&mut self, whose: GuestId, syn: &Segment, tos: u8) {
+        let ends = (syn.source.into(), syn.destination.into());
         // A guest with raw sockets can write any address into a frame.
         if !self.is_forged(syn.source.ip(), syn.destination.ip()) {
-            self.connect(guest, remote, syn.sequence, Device::Link, syn.header, tos);
+            self.connect(whose, ends, syn.sequence, Device::Link, syn.header, tos);
         }
     }
 
-    pub(super) fn loopback_refused(&mut self, reset: &Segment) {
+    pub(super) fn loopback_refused(&mut self, whose: GuestId, reset: &Segment) {
         let (guest, remote) = (reset.destination.into(), reset.source.into());
         let sequence = reset.acknowledgement.wrapping_sub(1);
+        if let Some(id) = self.conversations.find_internal((whose, Protocol::TCP, guest, remote))
+            && self.state.conversations[id].is_closed()
+        {
+            self.end_conversation(id);
+        }
         // If the guest has begun to listen since, the host's port is our own twin.
-        if self.state.is_local(reset.source.ip()) && !self.twin_listens(remote) {
-            self.connect(guest, remote, sequence, Device::Loopback, &[], 0);
+        if self.state.guest(whose).is_local(reset.source.ip()) && !self.twin_listens(whose, remote) {
+            self.connect(whose, (guest, remote), sequence, Device::Loopback, &[], 0);
         } else {
-            self.send_refusal(Device::Loopback, guest, remote, sequence);
+            self.send_refusal(whose, Device::Loopback, guest, remote, sequence);
         }
     }
 
@@ -55,8 +61,8 @@ impl Worker {
         odd(source) || odd(destination)
     }
 
-    fn connect(&mut self, guest: Endpoint, remote: Endpoint, sequence: u32, device: Device, header: &[u8], tos: u8) {
-        if let Some(id) = self.flows.find(guest, remote) {
+    fn connect(&mut self, whose: GuestId, (guest, remote): (Endpoint, Endpoint), sequence: u32, device: Device, header: &[u8], tos: u8) {
+        if let Some(id) = self.flows.find(whose, guest, remote) {
             let flow = self.take_in_hand(id);
             match (flow.phase.get(), flow.sequence.get() == sequence && !flow.inbound.get()) {
                 (Phase::ADMITTING, true) => {
@@ -70,43 +76,59 @@ impl Worker {
             }
         }
         self.make_room();
-        let allowed =
-            !self.state.guest_gone.get() && self.within_quota(HostKey::new(Protocol::TCP, guest, remote, false));
-        let Some(id) = allowed.then(|| self.new_flow(guest, remote, device == Device::Loopback, false)).flatten()
+        let key = HostKey::new(Protocol::TCP, guest, remote, false);
+        let allowed = !self.state.guest(whose).gone.get() && self.within_quota(whose, key);
+        let Some(id) = allowed.then(|| self.new_flow(whose, guest, remote, device == Device::Loopback, false)).flatten()
         else {
-            return self.send_refusal(device, guest, remote, sequence);
+            return self.send_refusal(whose, device, guest, remote, sequence);
         };
         let flow = &self.state.flows[id];
         flow.sequence.set(sequence);
         flow.hold(header);
-        let socket = self.host_socket(flow, tos);
-        flow.sockets[Side::Host as usize].set(socket.unwrap_or(Fd::NONE));
-        self.begin(id, Phase::CONNECTING);
-        match socket {
-            Ok(_) => self.start_connecting(id),
-            Err(errno) => self.refuse(id, errno),
+        flow.tos.set(tos);
+        self.begin(id);
+        self.proceed(id);
+    }
+
+    pub(super) fn connect_host(&mut self, id: u32) {
+        let flow = &self.state.flows[id];
+        let place = &flow.sockets[Side::Host as usize];
+        // A predecessor may have got this far.
+        if !place.get().is_some() {
+            match self.host_socket(flow) {
+                Ok(socket) => commit(place, socket),
+                Err(errno) => return self.refuse(id, errno),
+            }
         }
+        commit(&flow.phase, Phase::CONNECTING);
+        self.start_connecting(id);
     }
 
     /// Where the host socket goes, and whether that is the host itself.
     fn target(&self, flow: &Flow) -> (std::net::SocketAddr, bool) {
         let remote = flow.remote.get().address();
-        self.uplink
-            .redirect(remote)
-            .map_or((remote, flow.local.get()), |resolver| (resolver, resolver.ip().is_loopback()))
+        let resolver = self.guests[flow.guest_id()].uplink.redirect(remote);
+        resolver.map_or((remote, flow.local.get()), |resolver| (resolver, resolver.ip().is_loopback()))
     }
 
-    fn host_socket(&mut self, flow: &Flow, tos: u8) -> Result<Fd> {
-        let (target, local) = self.target(flow);
+    fn host_socket(&mut self, flow: &Flow) -> Result<Fd> {
+        let (whose, (target, local)) = (flow.guest_id(), self.target(flow));
         self.meter.enter(Layer::Uplink);
         // A socket that the guest bound leaves from the address and port that it chose.
-        let twin = (target == flow.remote.get().address()).then(|| self.take_twin(flow.guest.get())).flatten();
-        let socket = twin.map_or_else(|| self.uplink.outgoing(target, local), Ok)?;
-        self.pacing.prepare_host(socket);
-        if tos != 0 {
+        let socket = match (target == flow.remote.get().address()).then(|| self.take_twin(whose, flow.guest.get())).flatten() {
+            Some(twin) => twin,
+            None => {
+                let blank = self.host_blank(whose, Protocol::TCP, target.is_ipv6())?;
+                self.guests[whose].uplink.outgoing(blank, target, local)?
+            }
+        };
+        let pacing = self.pacing(flow.vif());
+        pacing.prepare_host(socket);
+        flow.paced.set(pacing.on_host_only());
+        if flow.tos.get() != 0 {
             let (level, name) =
                 if target.is_ipv4() { (libc::SOL_IP, libc::IP_TOS) } else { (libc::SOL_IPV6, libc::IPV6_TCLASS) };
-            let _ = socket.set(level, name, &i32::from(tos));
+            let _ = socket.set(level, name, &i32::from(flow.tos.get()));
         }
         self.meter.enter(Layer::Flow);
         Ok(socket)
@@ -115,12 +137,13 @@ impl Worker {
     pub(super) fn start_connecting(&mut self, id: u32) {
         let flow = &self.state.flows[id];
         let (socket, (target, _)) = (flow.socket(Side::Host), self.target(flow));
-        let started = self.meter.within(Layer::Uplink, || match socket.connect(self.uplink.spell(false, target)) {
+        let uplink = &self.guests[flow.guest_id()].uplink;
+let started = self.meter.within(Layer::Uplink, || match socket.connect(uplink.spell(false, target)) {
             // A twin may be an IPv6 socket that takes both versions.
             Err(Errno::AFNOSUPPORT | Errno::INVAL)
                 if target.is_ipv4() && socket.local_address().is_ok_and(|own| own.is_ipv6()) =>
             {
-                socket.connect(self.uplink.spell(true, target))
+                socket.connect(uplink.spell(true, target))
             }
             other => other,
         });
@@ -156,26 +179,31 @@ impl Worker {
             return self.reset(id);
         }
         flow.errno.set(errno.raw_os_error());
-        flow.since.set(self.now);
+// The refusal takes its time on the way back. On the loopback, the SYN took none.
+let [up, down] = self.paths(flow.vif()).map(|path| if path.block == Block::REFUSE { 0 } else { path.delay });
+flow.since.set(self.now + down + if flow.local.get() { up } else { 0 });
         commit(&flow.phase, Phase::REFUSED);
         self.repeat_refusal(id);
     }
 
     pub(super) fn repeat_refusal(&mut self, id: u32) {
         let flow = &self.state.flows[id];
-        let (guest, remote) = flow.key();
+        let (whose, guest, remote) = flow.key();
+if self.now < flow.since.get() {
+return self.timers.set(flow.since.get(), Timer::Flow { flow: id, generation: flow.berth.generation.get() });
+}
         let Some(why) = unreachable(Errno::from_raw_os_error(flow.errno.get())).filter(|_| !flow.local.get()) else {
-            self.send_refusal(flow.device(), guest, remote, flow.sequence.get());
+            self.send_refusal(whose, flow.device(), guest, remote, flow.sequence.get());
             return self.reset(id);
         };
         let syn = Ip::new(guest.ip(), remote.ip(), TCP);
         let (ip, message) = icmp::Error::unreachable(why, remote.ip()).about(remote.ip(), &syn, &flow.held());
-        self.send_to_guest(Device::Link, &ip, message);
+        self.send_to_guest(whose, Device::Link, &ip, message);
         if self.now < flow.since.get() + REPEAT_FOR { self.look_again(id) } else { self.reset(id) }
     }
 
-    fn send_refusal(&mut self, device: Device, guest: Endpoint, remote: Endpoint, sequence: u32) {
+    pub(super) fn send_refusal(&mut self, whose: GuestId, device: Device, guest: Endpoint, remote: Endpoint, sequence: u32) {
         let ip = Ip::new(remote.ip(), guest.ip(), TCP);
-        self.send_to_guest(device, &ip, build::refusal(remote.address(), guest.address(), sequence));
+        self.send_to_guest(whose, device, &ip, build::refusal(remote.address(), guest.address(), sequence));
     }
 }

@@ -3,7 +3,7 @@
 use super::token::Token;
 use super::{EPOLL, Worker};
 use crate::orders::GuestSocket;
-use crate::state::{HostKey, Origin, Port, Protocol, Slots, State};
+use crate::state::{GuestId, HostKey, Origin, Port, Protocol, Slots, State};
 use netweir_flow::{Endpoint, commit};
 use netweir_sys::{Errno, Fd, Result, epoll};
 use rustc_hash::FxHashMap;
@@ -12,7 +12,7 @@ const BACKLOG: i32 = 4096;
 
 pub struct Ports {
     slots: Slots,
-    by_number: FxHashMap<(Protocol, u16), Vec<u32>>,
+    by_number: FxHashMap<(GuestId, Protocol, u16), Vec<u32>>,
     pub by_owner: FxHashMap<u64, u32>,
     pub by_watch: FxHashMap<i32, u32>,
 }
@@ -35,12 +35,12 @@ impl Ports {
     }
 
     /// The ports for this port number of the guest's.
-    pub fn numbered(&self, protocol: Protocol, number: u16) -> &[u32] {
-        self.by_number.get(&(protocol, number)).map_or(&[], Vec::as_slice)
+    pub fn numbered(&self, guest: GuestId, protocol: Protocol, number: u16) -> &[u32] {
+        self.by_number.get(&(guest, protocol, number)).map_or(&[], Vec::as_slice)
     }
 
     fn index(&mut self, id: u32, port: &Port) {
-        self.by_number.entry((port.protocol.get(), port.guest.get().port())).or_default().push(id);
+        self.by_number.entry((port.guest_id.get(), port.protocol.get(), port.guest.get().port())).or_default().push(id);
         if matches!(port.origin.get(), Origin::TWIN | Origin::TARGET) {
             self.by_owner.insert(port.owner.get(), id);
             self.by_watch.insert(port.watch.get(), id);
@@ -48,7 +48,7 @@ impl Ports {
     }
 
     fn unindex(&mut self, id: u32, port: &Port) {
-        let key = (port.protocol.get(), port.guest.get().port());
+        let key = (port.guest_id.get(), port.protocol.get(), port.guest.get().port());
         if self.by_number.get_mut(&key).is_some_and(|ids| {
             ids.retain(|&other| other != id);
             ids.is_empty()
@@ -65,6 +65,7 @@ impl Ports {
 /// What a new port's record says.
 #[derive(Clone, Copy)]
 pub struct NewPort {
+pub whose: GuestId,
     pub origin: Origin,
     pub protocol: Protocol,
     pub socket: Fd,
@@ -83,7 +84,9 @@ impl Worker {
             return Err(Errno::NOBUFS);
         };
         let port = &self.state.ports[id];
-        port.socket.set(new.socket);
+        port.guest_id.set(new.whose);
+port.paced.take();
+port.socket.set(new.socket);
         port.protocol.set(new.protocol);
         port.guest.set(new.guest);
         port.host.set(new.host);
@@ -100,7 +103,8 @@ impl Worker {
         }
         commit(&port.origin, new.origin);
         self.ports.index(id, port);
-        Ok(id)
+self.guests[new.whose].ports += 1;
+Ok(id)
     }
 
     /// Frees the record, and returns the socket that it owned.
@@ -110,6 +114,7 @@ impl Worker {
         self.ports.unindex(id, port);
         commit(&port.origin, Origin::FREE);
         self.ports.slots.give_back(id);
+self.guests[port.guest_id.get()].ports -= 1;
         port.socket.get()
     }
 
@@ -123,7 +128,7 @@ impl Worker {
         }
         socket.close();
         if was_target {
-            self.match_published(port.guest.get().port());
+            self.match_published(port.guest_id.get(), port.guest.get().port());
         }
     }
 
@@ -135,20 +140,22 @@ impl Worker {
         }
     }
 
-    pub(super) fn find_port(&self, protocol: Protocol, number: u16, wanted: impl Fn(&Port) -> bool) -> Option<u32> {
-        self.ports.numbered(protocol, number).iter().copied().find(|&id| wanted(&self.state.ports[id]))
+    pub(super) fn find_port(&self, guest: GuestId, protocol: Protocol, number: u16, wanted: impl Fn(&Port) -> bool) -> Option<u32> {
+        self.ports.numbered(guest, protocol, number).iter().copied().find(|&id| wanted(&self.state.ports[id]))
     }
 
-    pub(super) fn check_port_quota(&mut self, protocol: Protocol, guest: Endpoint) -> Result<()> {
+    pub(super) fn check_port_quota(&mut self, whose: GuestId, protocol: Protocol, guest: Endpoint) -> Result<()> {
         self.make_room();
-        if self.within_quota(HostKey::new(protocol, guest, guest, true)) { Ok(()) } else { Err(Errno::NOBUFS) }
+        if self.within_quota(whose, HostKey::new(protocol, guest, guest, true)) { Ok(()) } else { Err(Errno::NOBUFS) }
     }
 
     pub(super) fn start_listening(&mut self, id: u32) -> Result<()> {
         let port = &self.state.ports[id];
         let socket = port.socket.get();
         if socket.is_some() && !port.listening.get() {
-            self.pacing.prepare_host(socket);
+            let pacing = self.pacing(self.guests[port.guest_id.get()].terms.vif);
+pacing.prepare_host(socket);
+port.paced.set(pacing.on_host_only());
             socket.listen(BACKLOG)?;
         }
         port.listening.set(true);
@@ -160,8 +167,8 @@ impl Worker {
     pub(super) fn retire(&mut self, id: u32) {
         let port = &self.state.ports[id];
         if port.protocol.get() == Protocol::UDP {
-            self.refusals.forget(port.guest.get().port());
-            self.refilter_loopback();
+            self.guests[port.guest_id.get()].refusals.forget(port.guest.get().port());
+self.refilter_loopback(port.guest_id.get());
         }
         // A published port must be free for the next guest at once.
         if self.has_backlog(id) && port.origin.get() != Origin::PUBLISHED {

@@ -3,7 +3,7 @@
 
 use super::ports::{NewPort, reuse_address};
 use super::{EPOLL, Worker};
-use crate::state::{Origin, Port, Protocol};
+use crate::state::{GuestId, Origin, Port, Protocol};
 use netweir_flow::Endpoint;
 use netweir_sys::Result;
 use std::net::{IpAddr, SocketAddr};
@@ -12,7 +12,7 @@ impl Worker {
     /// Where in the guest a client of this port is sent, given the host's address that it asked.
     pub(super) fn guest_address(&self, id: u32, asked: IpAddr) -> Endpoint {
         let port = &self.state.ports[id];
-        let (protocol, number) = (port.protocol.get(), port.guest.get().port());
+        let (whose, protocol, number) = (port.guest_id.get(), port.protocol.get(), port.guest.get().port());
         let serves = |other: &Port| other.origin.get() == Origin::TARGET && other.covers(asked);
         // The guest may serve a published port on just one other address.
         let narrow = |other: &Port| {
@@ -21,7 +21,7 @@ impl Worker {
                 && ip.is_ipv6() == asked.is_ipv6()
                 && (asked.is_loopback() || !ip.is_loopback())
         };
-        let target = self.find_port(protocol, number, serves).or_else(|| self.find_port(protocol, number, narrow));
+        let target = self.find_port(whose, protocol, number, serves).or_else(|| self.find_port(whose, protocol, number, narrow));
         let bound = target
             .filter(|_| port.origin.get() == Origin::PUBLISHED)
             .map_or(port, |target| &self.state.ports[target])
@@ -31,20 +31,22 @@ impl Worker {
         Endpoint::new(if bound.is_unspecified() { asked } else { bound }, number)
     }
 
-    pub(super) fn publish(&mut self, protocol: Protocol, host: SocketAddr, number: u16) -> Result<()> {
+    pub(super) fn publish(&mut self, whose: GuestId, protocol: Protocol, host: SocketAddr, number: u16) -> Result<()> {
         let same = |port: &Port| port.origin.get() == Origin::PUBLISHED && port.host.get() == host.into();
-        if self.find_port(protocol, number, same).is_some() {
+        if self.find_port(whose, protocol, number, same).is_some() {
             return Ok(());
         }
         let (v6, guest) = (host.is_ipv6(), Endpoint::new(crate::uplinks::unspecified(host.is_ipv6()), number));
-        self.check_port_quota(protocol, guest)?;
-        let socket = self.uplink.open(protocol, v6, host.ip().is_loopback(), |socket| {
+        self.check_port_quota(whose, protocol, guest)?;
+let blank = self.host_blank(whose, protocol, v6)?;
+let uplink = &self.guests[whose].uplink;
+let socket = uplink.prepare(blank, protocol, v6, host.ip().is_loopback(), |socket| {
             if v6 {
                 socket.enable(libc::SOL_IPV6, libc::IPV6_V6ONLY)?;
             }
             // On, to get past an earlier guest's closed connections. Off, to keep others out.
             reuse_address(socket, protocol == Protocol::TCP)?;
-            socket.bind(self.uplink.spell(v6, host))?;
+            uplink.bind(socket, v6, host)?;
             if protocol == Protocol::TCP {
                 // Until a port has listened once, the kernel lets others that reuse addresses bind it unchecked.
                 socket.listen(0)?;
@@ -52,8 +54,7 @@ impl Worker {
             }
             reuse_address(socket, false)
         })?;
-        self.add_port(NewPort {
-            origin: Origin::PUBLISHED,
+        self.add_port(NewPort { whose, origin: Origin::PUBLISHED,
             protocol,
             socket,
             guest,
@@ -62,13 +63,13 @@ impl Worker {
             raw: false,
             owner: None,
         })?;
-        self.match_published(number);
+        self.match_published(whose, number);
         Ok(())
     }
 
     /// Has each published TCP port of this number listen if the guest does, and only then.
-    pub(super) fn match_published(&mut self, number: u16) {
-        for id in self.ports.numbered(Protocol::TCP, number).to_vec() {
+    pub(super) fn match_published(&mut self, whose: GuestId, number: u16) {
+        for id in self.ports.numbered(whose, Protocol::TCP, number).to_vec() {
             let port = &self.state.ports[id];
             let serves = |other: &Port| {
                 other.origin.get() == Origin::TARGET
@@ -79,10 +80,10 @@ impl Worker {
                 continue;
             }
             let socket = port.socket.get();
-            if self.find_port(Protocol::TCP, number, serves).is_some() {
+            if self.find_port(whose, Protocol::TCP, number, serves).is_some() {
                 if let Err(errno) = reuse_address(socket, true).and_then(|()| self.start_listening(id)) {
                     let (number, why) = (port.host.get().port(), crate::guests::command::describe(errno));
-                    self.roster.tell(&format!(
+                    self.tell(whose, &format!(
                         "cannot listen on the published port {number}: {why}; free it, and start the command again"
                     ));
                 }

@@ -19,20 +19,18 @@ const STRIKE_MEMORY: u64 = 10 * netweir_tree::SECOND;
 /// A socket that was just accepted has the lowest free number, so at most this far above the others.
 const ORPHAN_RANGE: i32 = 256;
 
+/// For an entry that exists, modifying it makes its event come again.
+pub fn watch_again(fd: Fd, flags: u32, token: Token) {
+let _ = EPOLL.add(fd, flags, token.pack()).or_else(|_| EPOLL.modify(fd, flags, token.pack()));
+}
+
 impl Worker {
     pub(super) fn recover(&mut self) {
         let (state, journal) = (self.state, &self.state.journal);
-        for (fd, flags, token) in [
-            (fixed::LINK_SIGNALS, epoll::IN, Token::Signals(Device::Link)),
-            (fixed::LOOPBACK_SIGNALS, epoll::IN, Token::Signals(Device::Loopback)),
-            (fixed::LINK_DATAGRAMS, epoll::IN, Token::Datagrams(Device::Link)),
-            (fixed::LOOPBACK_DATAGRAMS, epoll::IN, Token::Datagrams(Device::Loopback)),
-            (fixed::ORDERS, epoll::IN, Token::Orders),
-            (fixed::NOTICES, epoll::EDGE, Token::Launcher),
-        ] {
-            // For an entry that exists, modifying it makes its event come again.
-            let _ = EPOLL.add(fd, flags, token.pack()).or_else(|_| EPOLL.modify(fd, flags, token.pack()));
-        }
+        watch_again(fixed::ORDERS, epoll::IN, Token::Orders);
+        watch_again(fixed::NOTICES, epoll::EDGE, Token::Launcher);
+        watch_again(fixed::WORKER_BELL, epoll::IN | epoll::EDGE, Token::Bell);
+        self.guests.ids().into_iter().for_each(|guest| self.watch_guest(guest));
         self.roster.worker_asleep.set(false);
         let in_hand =
             journal.flow.get().checked_sub(1).filter(|&id| state.flows.get(id).is_some_and(|flow| flow.is_live()));
@@ -43,18 +41,21 @@ impl Worker {
             }
         }
 
-        // First the repair, since all that follows takes other flows in hand.
+        self.load_policy();
+// First the repair, since all that follows takes other flows in hand.
         if let Some(id) = in_hand {
             self.repair_stream(id);
         }
         match (orphan, Token::unpack(journal.accepting.get())) {
-            (Some((socket, guest)), Some(Token::Door(_))) => self.welcome(socket, guest),
+            (Some((socket, guest)), Some(Token::Door(door))) => self.welcome(door, socket, guest),
             (Some((socket, client)), Some(Token::Port(port))) => self.receive_client(port, socket, client),
             _ => commit(&journal.accepting, 0),
         }
         self.resume_flows();
         self.replay_journal(self.roster.faulted.is_set() && in_hand.is_none());
         self.resume_ports();
+self.review_flows();
+self.sweep_internal();
         self.recovered = true;
     }
 
@@ -69,7 +70,8 @@ impl Worker {
         let ports = state.ports.rows().filter(|(_, port)| port.is_live()).map(|(_, port)| port.socket.get());
         let mut owned: Vec<_> = flows.chain(ports).chain(state.doors.iter().map(|door| door.socket.get())).collect();
         owned.extend(state.pipes.iter().flat_map(std::cell::Cell::get).chain([state.watcher.get(), fixed::NULL]));
-        owned.sort_unstable();
+        owned.extend(self.guests.ids().into_iter().flat_map(|guest| state.guest(guest).handles.get().open()));
+owned.sort_unstable();
 
         let mut orphan = None;
         if state.journal.accepting.get() != 0 {
@@ -89,7 +91,7 @@ impl Worker {
             flow.strikes.set(if lately { flow.strikes.get().saturating_add(1) } else { 1 });
             if flow.strikes.get() >= STRIKES {
                 let (guest, remote) = (flow.guest.get().address(), flow.remote.get().address());
-                self.roster.tell(&format!("reset the connection from {guest} to {remote}: it crashed the worker {STRIKES} times; please report this"));
+                self.tell(flow.guest_id(), &format!("reset the connection from {guest} to {remote}: it crashed the worker {STRIKES} times; please report this"));
                 return self.reset(id);
             }
         }
@@ -125,6 +127,7 @@ impl Worker {
                 Phase::DIALING if failed(Side::Guest) => self.guest_answered(id, epoll::HANGUP),
                 Phase::DIALING => self.dial(id),
                 Phase::REFUSED => self.repeat_refusal(id),
+Phase::HELD => {}
                 _ => {
                     if flow.probing.get() {
                         self.look_again(id);
@@ -161,15 +164,14 @@ impl Worker {
         for (id, port) in self.state.ports.rows() {
             self.watch_port(id);
             match port.origin.get() {
-                Origin::PUBLISHED => self.match_published(port.guest.get().port()),
+                Origin::PUBLISHED => self.match_published(port.guest_id.get(), port.guest.get().port()),
                 origin if origin.is_mapping() => self.sweep_mappings_soon(),
                 _ => {}
             }
         }
         // Which ports the loopback's filter overlooks was known only to the last worker.
         if self.roster.restarts.is_set() || self.roster.upgrades.is_set() {
-            self.refusals.start_afresh();
-            self.refilter_loopback();
+            for guest in self.guests.ids() { self.guests[guest].refusals.start_afresh(); self.refilter_loopback(guest); }
         }
     }
 }

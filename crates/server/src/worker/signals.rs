@@ -1,15 +1,14 @@
 //! The TCP segments that the filters keep from the kernel until we have judged them.
 
 use super::Worker;
-use crate::fixed;
-use crate::state::{Layer, SIGNAL_SIZE};
+use crate::state::{GuestId, Handle, Layer, SIGNAL_SIZE};
 use netweir_flow::commit;
 use netweir_sys::packet;
 use netweir_wire::{Device, Frame, Segment};
 
 impl Worker {
-    pub(super) fn read_signals(&mut self, device: Device) {
-        let socket = if device == Device::Link { fixed::LINK_SIGNALS } else { fixed::LOOPBACK_SIGNALS };
+    pub(super) fn read_signals(&mut self, guest: GuestId, device: Device) { let socket = self.state.guest(guest).fd(Handle::signals(device));
+commit(&self.state.journal.signalling[device as usize], guest);
         let slots = &self.state.journal.signals[device as usize];
         let count = self.meter.within(Layer::Guest, || packet::receive_into(socket, slots)).unwrap_or(0);
         self.meter.frames(count, 0);
@@ -18,15 +17,16 @@ impl Worker {
 
     /// Handles the first `count` frames in the journal. Handling one twice does no harm.
     pub(super) fn handle_signals(&mut self, device: Device, count: usize) {
-        for slot in self.state.journal.signals[device as usize].iter().take(count) {
+let guest = self.state.journal.signalling[device as usize].get();
+for slot in self.state.journal.signals[device as usize].iter().take(count) {
             let frame = slot.get();
             if let Some(packet) = Frame::bare(&frame)
                 && let Some(segment) = Segment::parse(&packet.ip, packet.payload)
             {
                 match device {
-                    Device::Link if segment.syn => self.link_syn(&segment, packet.ip.tos),
-                    Device::Link => self.guest_probed(&segment),
-                    Device::Loopback => self.loopback_refused(&segment),
+                    Device::Link if segment.syn => self.link_syn(guest, &segment, packet.ip.tos),
+                    Device::Link => self.guest_probed(guest, &segment),
+                    Device::Loopback => self.loopback_refused(guest, &segment),
                 }
             }
             commit(slot, [0; SIGNAL_SIZE]);
@@ -34,7 +34,7 @@ impl Worker {
     }
 
     /// Lets a held segment of the guest's through to the relay.
-    pub(super) fn replay(&mut self, guest: std::net::IpAddr, remote: std::net::IpAddr, header: Vec<u8>) {
-        self.inject(fixed::LINK_REPLAY, Device::Link, &netweir_wire::Ip::new(guest, remote, netweir_wire::TCP), header);
+    pub(super) fn replay(&mut self, whose: GuestId, guest: std::net::IpAddr, remote: std::net::IpAddr, header: Vec<u8>) {
+        self.inject(self.state.guest(whose).fd(Handle::LinkReplay), Device::Link, &netweir_wire::Ip::new(guest, remote, netweir_wire::TCP), header);
     }
 }

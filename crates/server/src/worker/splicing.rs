@@ -24,11 +24,10 @@ pub struct Splicer<'a> {
 
 impl Worker {
     pub(super) fn splicer<'a>(&'a mut self, flow: &'a Flow) -> Splicer<'a> {
-        Splicer {
-            flow,
-            pipes: &mut self.pipes,
+        let paced = flow.paced.get().bounds_unsent() || self.guests[flow.guest_id()].terms.detour != 0;
+Splicer { flow, pipes: &mut self.pipes,
             meter: &mut self.meter,
-            paced: self.pacing.up.is_some(),
+            paced,
             by_reference: self.remedies.splice,
             short: false,
         }

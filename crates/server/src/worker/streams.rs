@@ -7,10 +7,10 @@ use crate::uplinks::Turn;
 use netweir_flow::stream::{Pause, Side};
 use netweir_flow::tempo::BULK;
 use netweir_sys::epoll;
-use netweir_tree::{Direction, Framing, SECOND};
+use netweir_tree::{Direction, Framing, PACKET, SECOND};
 
 /// What one direction may move before other flows have their turn.
-const TURN: usize = 1 << 20;
+pub const TURN: usize = 1 << 20;
 
 /// With this many flows waiting, one that fills its turn has a window that is large enough.
 const CROWD: usize = 8;
@@ -62,8 +62,9 @@ impl Worker {
         }
         for side in Side::BOTH.into_iter().filter(|&side| has_work(side)) {
             let direction = side.direction();
-            let free = self.lanes[direction].path.is_free() && !flow.queued[direction].get();
-            self.pump(id, side, if free { TURN } else { 0 });
+            let admitted = (!flow.queued[direction].get()).then(|| self.tree[direction].admit(self.now, flow.vif())).flatten();
+// One packet out of turn does not make a flow a busy one.
+self.pump(id, side, admitted.map_or(0, |bytes| budget(flow, bytes)), admitted > Some(PACKET));
         }
         self.review(id);
     }
@@ -73,13 +74,12 @@ impl Worker {
             && self.unshelve(id)
         {
             flow.queued[direction].set(false);
-            let payload = framing(flow).stream_payload(bytes.min(TURN as u64));
-            self.pump(id, Side::source_of(direction), usize::try_from(payload).unwrap_or(TURN));
+            self.pump(id, Side::source_of(direction), budget(flow, bytes), true);
             self.review(id);
         }
     }
 
-    fn pump(&mut self, id: u32, from: Side, budget: usize) {
+    fn pump(&mut self, id: u32, from: Side, budget: usize, busy: bool) {
         let flow = &self.state.flows[id];
         let (half, direction) = (flow.stream.from(from), from.direction());
         #[cfg(debug_assertions)]
@@ -96,14 +96,14 @@ impl Worker {
         let moved = self.charge_stream(flow, from);
 
         self.sleep.tempo.saw_stream(id, moved);
-        if from == Side::Host && budget > 0 {
+        if flow.paced.get().background[direction] != 0 { self.give_way(id, direction); } else if from == Side::Host && budget > 0 {
             let read = half.taken.get() - moved..half.taken.get();
             let turn = match pause {
                 Pause::Idle => Turn::Dry,
-                Pause::Spent if self.lanes[direction].turns.len() >= CROWD => Turn::Crowded,
+                Pause::Spent if busy && self.tree[direction].waiting() >= CROWD => Turn::Crowded,
                 _ => Turn::Full,
             };
-            self.pacing.tune_window(flow.socket(from), read, turn, &flow.dry_turns);
+            flow.paced.get().tune_window(flow.socket(from), read, turn, &flow.dry_turns);
         }
         match pause {
             Pause::Idle => {}
@@ -112,9 +112,7 @@ impl Worker {
             Pause::Spent if flow.queued[direction].get() => {}
             Pause::Spent => {
                 flow.queued[direction].set(true);
-                let (turns, waiter) =
-                    (&mut self.lanes[direction].turns, Waiter::Stream { flow: id, generation: flow.generation.get() });
-                if budget == 0 { turns.wake(waiter) } else { turns.again(waiter) }
+                self.tree[direction].enqueue(self.now, flow.vif(), Waiter::Stream(id, flow.berth.generation.get()), busy);
             }
         }
         let short = pause == Pause::Idle && moved < BULK && !unusual;
@@ -123,7 +121,7 @@ impl Worker {
             self.remedies.quiet && !flow.on_shelf.get() && flow.short_turns.get() >= SHORT_TURNS_BEFORE_LEVEL;
         let calm = |side: Side| {
             let (half, direction) = (flow.stream.from(side), side.direction());
-            self.lanes[direction].path.is_free()
+            self.path(flow.vif(), direction).is_free()
                 && !half.hung_up.get()
                 && !half.is_holding()
                 && !flow.blocked[direction].get()
@@ -137,7 +135,7 @@ impl Worker {
         let taken = flow.stream.from(from).taken.get();
         let moved = taken - flow.charged[from.direction()].get();
         if moved > 0 {
-            self.charge(from.direction(), framing(flow).stream(moved), moved);
+            self.charge(flow.vif(), from.direction(), framing(flow).stream(moved), moved);
             flow.charged[from.direction()].set(taken);
         }
         moved
@@ -148,11 +146,12 @@ impl Worker {
         let (up, down) = (flow.stream.from(Side::Guest), flow.stream.from(Side::Host));
         if flow.stream.is_broken() {
             self.wind_up(id);
-        } else if up.has_ended() && self.state.guest_gone.get() {
+        } else if up.has_ended() && self.state.guest(flow.guest_id()).gone.get() {
             self.finish(id);
         } else if up.has_ended() && down.has_ended() {
             // The kernel gives up on a closed socket whose reader sleeps, so stay until it has all.
-            if down.given.get() <= FIRST_WINDOW || flow.socket(Side::Guest).unacknowledged() == Ok(0) {
+            let surely_there = down.given.get() <= FIRST_WINDOW && !self.is_impaired(flow);
+if surely_there || flow.socket(Side::Guest).unacknowledged() == Ok(0) {
                 self.finish(id);
             }
         } else if up.has_ended() && !flow.watched.get() {
@@ -167,13 +166,14 @@ impl Worker {
             return self.reset(id);
         };
         // The first drops what was bound for the broken side. The second finds its last bytes.
-        self.pump(id, survivor, 0);
+        self.pump(id, survivor, 0, false);
         let direction = survivor.other().direction();
         if !flow.queued[direction].get() {
-            self.pump(id, survivor.other(), 0);
+            self.pump(id, survivor.other(), 0, false);
         }
-        let delivered = flow.stream.is_over() && flow.socket(survivor).unsent().unwrap_or(0) == 0;
-        if delivered || self.stalled_for(flow, survivor) > RESET_PATIENCE {
+        let delivered = flow.stream.is_over() && self.undelivered(flow, survivor) == 0;
+let round_trip: u64 = self.paths(flow.vif()).iter().map(|path| path.delay).sum();
+if delivered || self.stalled_for(flow, survivor) > RESET_PATIENCE + 4 * round_trip {
             self.reset(id);
         } else {
             self.look_again(id);
@@ -183,4 +183,9 @@ impl Worker {
 
 fn framing(flow: &Flow) -> Framing {
     Framing::new(flow.remote.get().is_v6())
+}
+
+/// The payload that so many IP bytes carry.
+fn budget(flow: &Flow, bytes: u64) -> usize {
+    usize::try_from(framing(flow).stream_payload(bytes)).unwrap_or(TURN).min(TURN)
 }

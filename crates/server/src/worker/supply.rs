@@ -2,7 +2,9 @@
 
 use super::Worker;
 use crate::roster::Roster;
-use crate::state::{MOST_FLOWS, Phase, State};
+use crate::state::{GuestId, Handle, MOST_FLOWS, Phase, Protocol, State};
+use crate::porter::{Blank, Place};
+use crate::uplinks::kind_of;
 use crate::{fixed, porter, shelf};
 use netweir_flow::commit;
 use netweir_flow::stream::Side;
@@ -20,10 +22,10 @@ const RESERVED: usize = 640;
 
 pub struct Supply {
     roster: &'static Roster,
-    /// Unused sockets, and how many to fetch next, by namespace and IP version.
-    blanks: [[(Vec<Fd>, u32); 2]; 2],
-    /// Descriptors for flows and ports together.
-    quota: usize,
+    /// Unused sockets, of all guests.
+pub blanks: usize,
+/// Descriptors for flows and ports together, with one guest.
+quota: usize,
     /// Open flows whose guest socket is only on the shelf.
     pub away: usize,
     /// The next flow to consider for the shelf.
@@ -36,23 +38,7 @@ impl Supply {
             getrlimit(Resource::Nofile).current.and_then(|limit| usize::try_from(limit).ok()).unwrap_or(usize::MAX);
         let quota = (limit - RESERVED.min(limit / 2)).min(2 * MOST_FLOWS);
         let away = state.flows.rows().filter(|(_, flow)| flow.is_away()).count();
-        Supply { roster, blanks: Default::default(), quota, away, hand: 0 }
-    }
-
-    /// The most flows and ports. Each needs one place in the table.
-    pub fn quota(&self) -> usize {
-        self.quota.min(MOST_FLOWS)
-    }
-
-    /// A TCP socket in the guest's namespace if `local`, and else in the relay's.
-    pub fn blank(&mut self, local: bool, v6: bool) -> Result<Fd> {
-        let (blanks, count) = &mut self.blanks[usize::from(local)][usize::from(v6)];
-        if blanks.is_empty() {
-            *count = (*count * 2).clamp(1, 32);
-            let errand = porter::Errand { number: now(), local: local.into(), v6: v6.into(), count: *count };
-            blanks.extend(run_errand(self.roster, fixed::TO_PORTER, errand, &[])?.into_iter().map(Fd::from));
-        }
-        blanks.pop().ok_or(Errno::NOBUFS)
+        Supply { roster, blanks: 0, quota, away, hand: 0 }
     }
 
     pub fn ask_shelf(&self, action: u32, flow: u32, sockets: &[Fd]) -> Result<Vec<OwnedFd>> {
@@ -63,7 +49,7 @@ impl Supply {
         run_errand(self.roster, fixed::TO_SHELF, shelf::Errand { number: now(), action, flow }, sockets).inspect_err(
             |&errno| {
                 if errno == Errno::TIMEDOUT {
-                    self.roster.tell("both shelf processes have died; the connections that they kept are reset");
+                    self.roster.tell(fixed::NOTICES, "both shelf processes have died; the connections that they kept are reset");
                     self.roster.shelf_started.set(false);
                 }
             },
@@ -93,12 +79,46 @@ where
 }
 
 impl Worker {
+/// How many are left for flows and ports.
+pub(super) fn descriptors(&self) -> usize {
+let others = if self.settings.shared { self.guests.count() * Handle::COUNT + self.supply.blanks } else { 0 };
+self.supply.quota.saturating_sub(others)
+}
+
+/// A TCP socket in the guest's namespace if `local`, and else in the relay's.
+pub(super) fn guest_blank(&mut self, guest: GuestId, local: bool, v6: bool) -> Result<Fd> {
+let (place, network) = if local { (Place::GUEST, Handle::GuestNamespace) } else { (Place::RELAY, Handle::RelayNamespace) };
+let namespaces = [Handle::UserNamespace, network].map(|handle| self.state.guest(guest).fd(handle));
+self.fetch(guest, Blank { place, v6: v6.into(), kind: libc::SOCK_STREAM, protocol: 0 }, &namespaces)
+}
+
+/// A host socket of the guest's user, so that the host's firewall and its rules for ping see that user.
+pub(super) fn host_blank(&mut self, guest: GuestId, protocol: Protocol, v6: bool) -> Result<Fd> {
+let (kind, number) = kind_of(protocol, v6);
+if self.guests[guest].terms.foreign == 0 { return Fd::socket(v6, kind, number); }
+let blank = self.fetch(guest, Blank { place: Place::HOST, v6: v6.into(), kind, protocol: number }, &[]);
+blank.map_err(|errno| if protocol == Protocol::PING { Errno::ACCESS } else { errno })
+}
+
+fn fetch(&mut self, guest: GuestId, blank: Blank, namespaces: &[Fd]) -> Result<Fd> {
+let served = &mut self.guests[guest];
+let (blanks, count) = served.blanks.entry(blank).or_default();
+if blanks.is_empty() {
+*count = (*count * 2).clamp(1, 32);
+let errand = porter::Errand { number: now(), blank, count: *count, user: served.terms.user, group: served.terms.group };
+blanks.extend(run_errand(self.roster, fixed::TO_PORTER, errand, namespaces)?.into_iter().map(Fd::from));
+self.supply.blanks += blanks.len();
+}
+blanks.pop().inspect(|_| self.supply.blanks -= 1).ok_or(Errno::NOBUFS)
+}
+
+
     /// Moves guest-side sockets to the shelf while the table is full. Call it between
     /// flows: it takes each victim in hand.
     pub(super) fn make_room(&mut self) {
         let rows = self.state.flows.used();
         for _ in 0..rows {
-            if 2 * self.flows.live() + self.ports.live() < self.supply.quota + self.supply.away {
+            if 2 * self.flows.live() + self.ports.live() < self.descriptors() + self.supply.away {
                 break;
             }
             // Backwards, because a program that goes through its connections goes forwards.

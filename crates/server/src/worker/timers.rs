@@ -14,13 +14,13 @@ pub enum Timer {
     Accept(u32),
     SweepFlows,
     SweepMappings,
-}
+SweepInternal, }
 
 #[derive(Default)]
 pub struct Timers {
     heap: BinaryHeap<Reverse<(u64, Timer)>>,
-    /// Whether each of the two sweeps is set.
-    sweeping: [bool; 2],
+    /// Whether each of the sweeps is set.
+sweeping: [bool; 3],
 }
 
 impl Timers {
@@ -40,6 +40,7 @@ impl Timers {
             Timer::Flow { .. } | Timer::Accept(_) => None,
             Timer::SweepFlows => Some(&mut self.sweeping[0]),
             Timer::SweepMappings => Some(&mut self.sweeping[1]),
+Timer::SweepInternal => Some(&mut self.sweeping[2]),
         }
     }
 
@@ -60,7 +61,8 @@ impl Worker {
                 Timer::Flow { flow, generation } => self.flow_timer(flow, generation),
                 Timer::Accept(port) => self.watch_port(port),
                 Timer::SweepFlows => self.sweep_flows(),
-                Timer::SweepMappings => self.sweep_mappings(false),
+                Timer::SweepMappings => self.sweep_mappings(None),
+Timer::SweepInternal => self.sweep_internal(),
             }
         }
     }

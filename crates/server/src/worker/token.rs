@@ -3,6 +3,8 @@
 
 use netweir_flow::stream::Side;
 use netweir_wire::Device;
+use netweir_wire::detour::Tap;
+use crate::state::GuestId;
 
 /// Generations wrap here, to fit beside a row's index.
 pub const GENERATIONS: u32 = 1 << 24;
@@ -12,8 +14,11 @@ pub enum Token {
     Stream { flow: u32, generation: u32, side: Side },
     Door(u32),
     Port(u32),
-    Signals(Device),
-    Datagrams(Device),
+    Signals(GuestId, Device),
+Datagrams(GuestId, Device),
+Tap(GuestId, Tap),
+Notices(GuestId),
+Bell,
     Orders,
     Watcher,
     Launcher,
@@ -26,11 +31,14 @@ impl Token {
             Token::Stream { flow, generation, side } => (1 + side as u64, generation, flow),
             Token::Door(door) => (3, 0, door),
             Token::Port(port) => (4, 0, port),
-            Token::Signals(device) => (5, 0, device as u32),
-            Token::Datagrams(device) => (6, 0, device as u32),
+            Token::Signals(guest, device) => (5, device as u32, guest.0),
+Token::Datagrams(guest, device) => (6, device as u32, guest.0),
             Token::Orders => (7, 0, 0),
             Token::Watcher => (8, 0, 0),
             Token::Launcher => (9, 0, 0),
+Token::Tap(guest, tap) => (10, tap as u32, guest.0),
+Token::Notices(guest) => (11, 0, guest.0),
+Token::Bell => (12, 0, 0),
         };
         kind << 56 | u64::from(generation) << 32 | u64::from(index)
     }
@@ -38,17 +46,20 @@ impl Token {
     pub fn unpack(token: u64) -> Option<Token> {
         let index = u32::try_from(token & 0xffff_ffff).ok()?;
         let generation = u32::try_from(token >> 32).ok()? % GENERATIONS;
-        let device = if index == 0 { Device::Link } else { Device::Loopback };
+        let device = if generation == 0 { Device::Link } else { Device::Loopback };
         Some(match token >> 56 {
             1 => Token::Stream { flow: index, generation, side: Side::Guest },
             2 => Token::Stream { flow: index, generation, side: Side::Host },
             3 => Token::Door(index),
             4 => Token::Port(index),
-            5 => Token::Signals(device),
-            6 => Token::Datagrams(device),
+            5 => Token::Signals(GuestId(index), device),
+6 => Token::Datagrams(GuestId(index), device),
             7 => Token::Orders,
             8 => Token::Watcher,
             9 => Token::Launcher,
+10 => Token::Tap(GuestId(index), *Tap::ALL.get(generation as usize)?),
+11 => Token::Notices(GuestId(index)),
+12 => Token::Bell,
             _ => return None,
         })
     }

@@ -4,22 +4,22 @@
 use super::Worker;
 use super::ports::{NewPort, is_dual, reuse_address};
 use crate::orders::{Done, GuestSocket};
-use crate::state::{Origin, Port, Protocol};
+use crate::state::{GuestId, Origin, Port, Protocol};
 use netweir_flow::{Endpoint, commit};
 use netweir_sys::{Errno, Fd, Result};
 use std::net::SocketAddr;
 
 impl Worker {
-    pub(super) fn twin_listens(&self, guest: Endpoint) -> bool {
+    pub(super) fn twin_listens(&self, whose: GuestId, guest: Endpoint) -> bool {
         let listens =
             |port: &Port| port.origin.get() == Origin::TWIN && port.listening.get() && port.covers(guest.ip());
-        self.find_port(Protocol::TCP, guest.port(), listens).is_some()
+        self.find_port(whose, Protocol::TCP, guest.port(), listens).is_some()
     }
 
     /// The twin of a socket that the guest bound and now connects.
-    pub(super) fn take_twin(&mut self, guest: Endpoint) -> Option<Fd> {
+    pub(super) fn take_twin(&mut self, whose: GuestId, guest: Endpoint) -> Option<Fd> {
         let waits = |port: &Port| port.origin.get() == Origin::TWIN && !port.listening.get() && port.covers(guest.ip());
-        self.find_port(Protocol::TCP, guest.port(), waits).map(|id| self.remove_port(id))
+        self.find_port(whose, Protocol::TCP, guest.port(), waits).map(|id| self.remove_port(id))
     }
 
     pub(super) fn bind(&mut self, described: GuestSocket, order: u64) -> Result<Done> {
@@ -44,16 +44,15 @@ impl Worker {
             reuse_address(port.socket.get(), described.reuse_address)?;
         }
         self.start_listening(id)?;
-        self.match_published(port.guest.get().port());
+        self.match_published(described.guest, port.guest.get().port());
         Ok(())
     }
 
     fn add_twin(&mut self, described: GuestSocket, order: u64) -> Result<u32> {
         let (protocol, v6) = (Protocol::from(described.protocol), described.address.is_ipv6());
-        let guest = Endpoint::from(described.address);
-        self.check_port_quota(protocol, guest)?;
-        let mut new = NewPort {
-            origin: Origin::TARGET,
+        let (whose, guest) = (described.guest, Endpoint::from(described.address));
+self.check_port_quota(whose, protocol, guest)?;
+        let mut new = NewPort { whose, origin: Origin::TARGET,
             protocol,
             socket: Fd::NONE,
             guest,
@@ -62,18 +61,20 @@ impl Worker {
             raw: false,
             owner: Some((described, order)),
         };
-        if self.find_port(protocol, guest.port(), |port| port.origin.get() == Origin::PUBLISHED).is_some() {
+        if self.find_port(whose, protocol, guest.port(), |port| port.origin.get() == Origin::PUBLISHED).is_some() {
             return self.add_port(new);
         }
         // A mapping on this port is left over from a closed socket, unless polling found its own.
-        while let Some(id) = self.find_port(protocol, guest.port(), |port| port.origin.get().is_mapping()) {
+        while let Some(id) = self.find_port(whose, protocol, guest.port(), |port| port.origin.get().is_mapping()) {
             if described.watch == 0 {
                 return self.add_port(new);
             }
             self.close_port(id);
         }
-        let host = SocketAddr::new(self.uplink.narrow(guest.ip(), is_dual(&described)), guest.port());
-        let opened = self.uplink.open(protocol, v6, host.ip().is_loopback(), |socket| {
+        let blank = self.host_blank(whose, protocol, v6)?;
+let uplink = &self.guests[whose].uplink;
+let host = SocketAddr::new(uplink.narrow(guest.ip(), is_dual(&described)), guest.port());
+        let opened = uplink.prepare(blank, protocol, v6, host.ip().is_loopback(), |socket| {
             if v6 {
                 socket.set(libc::SOL_IPV6, libc::IPV6_V6ONLY, &i32::from(described.v6_only))?;
             }
@@ -83,7 +84,7 @@ impl Worker {
                 // Whether the guest may bind this address is for its own kernel to say.
                 socket.enable(libc::SOL_IP, libc::IP_FREEBIND)?;
             }
-            socket.bind(self.uplink.spell(v6, host))?;
+            uplink.bind(socket, v6, host)?;
             new.host = socket.local_address()?.into();
             Ok(())
         });
@@ -111,9 +112,8 @@ impl Worker {
                 .filter(|event| event[0] > 0)
                 .filter_map(|event| self.ports.by_watch.get(&event[0]).copied())
                 .collect();
-            if closed.iter().any(|&id| self.state.ports[id].protocol.get() == Protocol::UDP) {
-                self.read_waiting_frames();
-            }
+            let senders = closed.iter().map(|&id| &self.state.ports[id]).filter(|port| port.protocol.get() == Protocol::UDP);
+for guest in senders.map(|port| port.guest_id.get()).collect::<std::collections::BTreeSet<_>>() { self.read_waiting_frames(guest); }
             for id in closed {
                 if matches!(self.state.ports[id].origin.get(), Origin::TWIN | Origin::TARGET) {
                     self.retire(id);

@@ -67,7 +67,7 @@ impl Inbox {
             header.msg_control = (&raw mut slot.control).cast();
             header.msg_controllen = size_of::<Control>() as _;
         }
-        let headers = self.headers.as_mut_ptr();
+        let (headers, flags) = (self.headers.as_mut_ptr(), flags | libc::MSG_DONTWAIT);
         // SAFETY: there are at least `most` headers, each just pointed at buffers of the stated sizes.
         check(unsafe { libc::recvmmsg(socket.0, headers, most as u32, flags as _, std::ptr::null_mut()) })
     }

@@ -7,6 +7,7 @@ mod resolver;
 mod surroundings;
 
 use super::{Step, StepError, link, mirror};
+use crate::state::Handle;
 use netweir_control::Settings;
 use netweir_sys::{Errno, Fd, notify, passing, process, signal};
 use serde::{Deserialize, Serialize};
@@ -60,7 +61,7 @@ impl Held {
                 }
                 Ok(Progress::Ready { supervised }) => {
                     settings.supervised = supervised;
-                    let complete = fds.len() == 14 + usize::from(supervised);
+                    let complete = fds.len() == Handle::Calls as usize - 1 + usize::from(supervised);
                     return if complete { Ok((held, fds)) } else { Err(Step::Process.failed()(Errno::MFILE)) };
                 }
                 Ok(Progress::Failed(error)) => return Err(error),
@@ -105,7 +106,7 @@ fn prepare(settings: &Settings, interface: &str, parent: Fd) -> bool {
         fds.extend(link::build(settings, interface, &identity::groups())?);
         surroundings::arrange(settings.uplink.dns).map_err(Step::Mounts.failed())?;
         // Last, since from here on `bind` waits for a server.
-        match notify::install(&calls::filter()) {
+        match notify::install(&calls::filter(settings.pids)) {
             Ok(listener) => Ok((fds, Some(listener))),
             Err(Errno::BUSY) => Ok((fds, None)),
             Err(errno) => Err(Step::Seccomp.failed()(errno)),

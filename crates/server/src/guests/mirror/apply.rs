@@ -3,7 +3,7 @@
 
 use super::survey::{addresses, routes, summarise};
 use super::{Plan, Prefix, Route, is_link_local};
-use crate::fixed;
+use crate::state::{Handle, Handles};
 use crate::guests::link::{LOCAL_TABLE, relay_index};
 use crate::netlink::{Netlink, family};
 use netlink_packet_route::RouteNetlinkMessage as Message;
@@ -20,8 +20,7 @@ const OURS: RouteProtocol = RouteProtocol::Other(119);
 const GATEWAY_V4: Ipv4Addr = Ipv4Addr::new(169, 254, 255, 254);
 const GATEWAY_V6: Ipv6Addr = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0x7765, 0x6972);
 
-pub fn apply(plan: &Plan, settings: &Settings) -> Result<()> {
-    let (guest, relay) = (Netlink(fixed::GUEST_NETLINK), Netlink(fixed::RELAY_NETLINK));
+pub fn apply(plan: &Plan, settings: &Settings, handles: Handles) -> Result<()> { let (guest, relay) = (Netlink(handles[Handle::GuestNetlink]), Netlink(handles[Handle::RelayNetlink]));
     guest.drain();
     relay.drain();
     let link = settings.link_index;

@@ -1,0 +1,205 @@
+//! Which of a guest's processes has which socket. The kernel keeps no such index, so we look.
+
+use netweir_control::Transport;
+use netweir_flow::Endpoint;
+use netweir_sys::{Fd, Result, process};
+use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
+use std::collections::{HashMap, VecDeque};
+use std::net::SocketAddr;
+use std::os::fd::OwnedFd;
+
+/// Connections that may be under way at once before we must search for one.
+const MOST_CLAIMS: usize = 256;
+
+/// A socket, and a process that has it.
+#[derive(Clone, Copy)]
+pub struct Holder {
+    pub pid: i32,
+    /// The process's: see [`tag_of`].
+    pub tag: u64,
+    pub inode: u64,
+}
+
+#[derive(Clone, Copy)]
+pub struct Ends {
+    pub protocol: Transport,
+    pub local: Endpoint,
+    pub peer: Option<Endpoint>,
+}
+
+impl Ends {
+    /// `None` for a socket that is not for TCP, UDP or ping in this network.
+    pub fn of(socket: Fd, network: u64) -> Option<Ends> {
+        let option = |name| socket.get::<i32>(libc::SOL_SOCKET, name).ok();
+        if !matches!(option(libc::SO_DOMAIN)?, libc::AF_INET | libc::AF_INET6) || socket.namespace() != Ok(network) {
+            return None;
+        }
+        let protocol = match (option(libc::SO_TYPE)?, option(libc::SO_PROTOCOL)?) {
+            (libc::SOCK_STREAM, libc::IPPROTO_TCP | libc::IPPROTO_MPTCP) => Transport::Tcp,
+            (libc::SOCK_DGRAM, libc::IPPROTO_UDP) => Transport::Udp,
+            (libc::SOCK_DGRAM, libc::IPPROTO_ICMP | libc::IPPROTO_ICMPV6) => Transport::Icmp,
+            _ => return None,
+        };
+        let peer = socket.peer_address().ok().filter(|_| protocol != Transport::Icmp).map(Endpoint::from);
+        Some(Ends { protocol, local: socket.local_address().ok()?.into(), peer })
+    }
+
+    /// Whether this socket can be the one of a flow.
+    fn serves(&self, flow: &Ends) -> bool {
+        let ip = self.local.ip();
+        (self.protocol, self.local.port()) == (flow.protocol, flow.local.port())
+            && (ip.is_unspecified() || ip == flow.local.ip())
+            && self.peer.is_none_or(|peer| Some(peer) == flow.peer)
+    }
+}
+
+/// What says where a process was moved to. Its children inherit it.
+pub fn tag_of(pid: i32) -> u64 {
+    process::lock_limits(pid, None).map_or(0, |[soft, _]| soft)
+}
+
+/// A copy of a process's descriptor.
+pub fn borrow(pid: i32, fd: i32) -> Result<OwnedFd> {
+    let process = pidfd_open(Pid::from_raw(pid.max(0)).ok_or(netweir_sys::Errno::SRCH)?, PidfdFlags::empty())?;
+    pidfd_getfd(process, fd, PidfdGetfdFlags::empty())
+}
+
+/// The inode of a process's network namespace.
+pub fn namespace_of(pid: i32) -> Option<u64> {
+    rustix::fs::stat(format!("/proc/{pid}/ns/net")).ok().map(|link| link.st_ino)
+}
+
+/// A number from `/proc/PID/status`.
+pub fn status_of(pid: i32, field: &str) -> Option<i32> {
+    let status = std::fs::read(format!("/proc/{pid}/status")).ok()?;
+    String::from_utf8_lossy(&status).lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')?.trim().parse().ok())
+}
+
+fn numbers_in(directory: &str) -> impl Iterator<Item = i32> + use<> {
+    std::fs::read_dir(directory).into_iter().flatten().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+pub struct Census {
+    network: u64,
+    /// The inode of the same namespace.
+    pub namespace: u64,
+    /// Under `--pids`: the latest `connect` calls, with their descriptors and addresses.
+    claims: VecDeque<(Holder, i32, Option<Endpoint>)>,
+    /// And who last sent from each datagram port. The socket may be closed before we are asked.
+    senders: HashMap<(Transport, u16), Holder>,
+    /// By inode, the connections that we have seen. Their ends never change.
+    connected: HashMap<u64, Ends>,
+    /// The process that had the last socket that we looked for.
+    likely: i32,
+}
+
+/// What one search has found so far, by port.
+#[derive(Default)]
+pub struct Found {
+    sockets: HashMap<u16, Vec<(Holder, Ends)>>,
+    /// The likely process has been looked at; then all have.
+    stage: u8,
+}
+
+impl Found {
+    pub fn has(&self, inode: u64) -> bool {
+        self.sockets.values().flatten().any(|(holder, _)| holder.inode == inode)
+    }
+}
+
+impl Census {
+    pub fn new(network: u64, namespace: u64) -> Census {
+        let (claims, senders, connected) = Default::default();
+        Census { network, namespace, claims, senders, connected, likely: 0 }
+    }
+
+    pub fn processes(&self) -> impl Iterator<Item = i32> + use<> {
+        let namespace = self.namespace;
+        numbers_in("/proc").filter(move |&pid| namespace_of(pid) == Some(namespace))
+    }
+
+    /// Notes that a process is about to connect or to send.
+    pub fn claim(&mut self, pid: i32, fd: i32, socket: Fd, ends: Ends, to: Option<SocketAddr>) -> Result<()> {
+        let holder = Holder { pid, tag: tag_of(pid), inode: rustix::fs::fstat(socket)?.st_ino };
+        if ends.protocol != Transport::Tcp {
+            // As the call itself would.
+            if ends.local.port() == 0 {
+                let _ = socket.bind(socket.local_address()?);
+            }
+            self.senders.insert((ends.protocol, socket.local_address()?.port()), holder);
+        } else if ends.peer.is_none() {
+            self.claims.truncate(MOST_CLAIMS - 1);
+            self.claims.push_front((holder, fd, to.map(Endpoint::from)));
+        }
+        Ok(())
+    }
+
+    /// Who opened a new flow, if the calls that we saw tell.
+    pub fn claimant(&mut self, flow: &Ends) -> Option<Holder> {
+        if flow.protocol != Transport::Tcp {
+            return self.senders.get(&(flow.protocol, flow.local.port())).copied();
+        }
+        let (mut closed, mut exact) = (None, None);
+        for (index, (holder, fd, _)) in self.claims.iter().enumerate().filter(|(_, claim)| claim.2.is_none() || claim.2 == flow.peer) {
+            let copy = borrow(holder.pid, *fd).ok();
+            let copy = copy.filter(|copy| rustix::fs::fstat(copy).is_ok_and(|file| file.st_ino == holder.inode));
+            match copy.and_then(|copy| Ends::of(Fd::of(&copy), self.network)) {
+                Some(ends) if ends.serves(flow) => exact = Some(index),
+                Some(_) => continue,
+                None => closed = closed.or(Some(index)),
+            }
+            if exact.is_some() {
+                break;
+            }
+        }
+        self.claims.remove(exact.or(closed)?).map(|claim| claim.0)
+    }
+
+    /// The processes that have a flow's socket; failing that, its listener.
+    pub fn holders(&mut self, found: &mut Found, flow: &Ends) -> Vec<Holder> {
+        loop {
+            let serving = found.sockets.get(&flow.local.port()).into_iter().flatten().filter(|(_, ends)| ends.serves(flow));
+            let exact = serving.clone().any(|(_, ends)| ends.peer.is_some());
+            let best: Vec<_> = serving.filter(|(_, ends)| ends.peer.is_some() == exact).map(|(holder, _)| *holder).collect();
+            match (best.first(), found.stage) {
+                (Some(holder), _) => self.likely = holder.pid,
+                (None, 0) => {
+                    found.stage = 1;
+                    self.look_into(self.likely, found);
+                    continue;
+                }
+                (None, 1) => {
+                    *found = self.everything();
+                    continue;
+                }
+                (None, _) => {}
+            }
+            return best;
+        }
+    }
+
+    pub fn everything(&mut self) -> Found {
+        let mut found = Found { stage: 2, ..Found::default() };
+        self.processes().for_each(|pid| self.look_into(pid, &mut found));
+        self.connected = found.sockets.values().flatten().filter(|(holder, _)| self.connected.contains_key(&holder.inode)).map(|(holder, ends)| (holder.inode, *ends)).collect();
+        found
+    }
+
+    fn look_into(&mut self, pid: i32, found: &mut Found) {
+        if self.connected.len() > 2 * crate::state::MOST_FLOWS {
+            self.connected.clear();
+        }
+        let tag = tag_of(pid);
+        for fd in numbers_in(&format!("/proc/{pid}/fd")) {
+            let link = std::fs::read_link(format!("/proc/{pid}/fd/{fd}")).unwrap_or_default();
+            let inode = link.to_str().and_then(|link| link.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok());
+            let Some(inode) = inode else { continue };
+            let look = || Ends::of(Fd::of(&borrow(pid, fd).ok()?), self.network);
+            let Some(ends) = self.connected.get(&inode).copied().or_else(look) else { continue };
+            if ends.protocol == Transport::Tcp && ends.peer.is_some() {
+                self.connected.insert(inode, ends);
+            }
+            found.sockets.entry(ends.local.port()).or_default().push((Holder { pid, tag, inode }, ends));
+        }
+    }
+}

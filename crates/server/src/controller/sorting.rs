@@ -1,0 +1,188 @@
+//! Choosing each flow's VIF: that of its socket, else of its process, else of its guest;
+//! and from there down through the children whose matches accept it.
+
+use super::Controller;
+use super::census::{Ends, Found, Holder};
+use super::rights::Caller;
+use crate::netlink::{self, Netlink};
+use crate::orders::{self, BATCH, FlowRef, Order, Sorted};
+use crate::state::{Berth, GuestId, Phase, Protocol, State};
+use netlink_packet_route::route::RouteAttribute;
+use netweir_control::{Facts, Match, Transport};
+use netweir_flow::Endpoint;
+use netweir_sys::Fd;
+use netweir_tree::VifId;
+use std::cell::RefCell;
+use std::collections::HashMap;
+use std::net::IpAddr;
+
+/// A stream or a conversation.
+#[derive(Clone, Copy)]
+pub struct Seen {
+    pub flow: FlowRef,
+    pub berth: &'static Berth,
+    pub protocol: Transport,
+    pub local: Endpoint,
+    pub remote: Endpoint,
+    pub inbound: bool,
+    pub internal: bool,
+}
+
+impl Seen {
+    pub fn ends(&self) -> Ends {
+        Ends { protocol: self.protocol, local: self.local, peer: Some(self.remote) }
+    }
+}
+
+pub fn flows(state: &'static State) -> impl Iterator<Item = Seen> {
+    let streams = state.flows.rows().filter(|(_, flow)| flow.is_live()).map(|(id, flow)| Seen {
+        flow: FlowRef::Stream(id, flow.berth.generation.get()),
+        berth: &flow.berth,
+        protocol: Protocol::TCP.transport(),
+        local: flow.guest.get(),
+        remote: flow.remote.get(),
+        inbound: flow.inbound.get(),
+        internal: false,
+    });
+    streams.chain(state.conversations.rows().filter(|(_, talk)| talk.is_live()).map(|(id, talk)| Seen {
+        flow: FlowRef::Conversation(id, talk.berth.generation.get()),
+        berth: &talk.berth,
+        protocol: talk.protocol.get().transport(),
+        local: talk.guest.get(),
+        remote: talk.remote.get(),
+        inbound: talk.inbound.get(),
+        internal: talk.internal.get(),
+    }))
+}
+
+/// What was looked up about peers during one round.
+#[derive(Default)]
+struct Lookups {
+    names: RefCell<HashMap<(GuestId, IpAddr), Option<String>>>,
+    interfaces: RefCell<HashMap<IpAddr, Option<String>>>,
+}
+
+/// The host's interface that packets for `ip` leave by.
+fn way_to(ip: IpAddr) -> Option<String> {
+    let socket = netlink::open().ok()?;
+    let route = Netlink(Fd::of(&socket)).route_to(ip).ok()?;
+    let index = route.attributes.iter().find_map(|part| if let RouteAttribute::Oif(index) = part { Some(*index) } else { None });
+    rustix::net::netdevice::index_to_name(&socket, index?).ok()
+}
+
+impl Controller {
+    fn accepts(&self, matching: &Match, seen: &Seen, lookups: &Lookups) -> bool {
+        let (guest, ip) = (seen.berth.guest.get(), seen.remote.ip());
+        let visitor = &self.visitors[&guest];
+        let name = || {
+            let mut names = self.state.names.rows().map(|(_, name)| name);
+            names.find(|name| name.guest.get() == visitor.terms.serial && name.address.get().ip() == ip).map(|name| name.text())
+        };
+        let interface = || match &visitor.settings.uplink.interface {
+            Some(pinned) if !self.state.guest(guest).is_local(ip) => Some(pinned.clone()),
+            _ => lookups.interfaces.borrow_mut().entry(ip).or_insert_with(|| way_to(ip)).clone(),
+        };
+        matching.accepts(&Facts {
+            protocol: seen.protocol,
+            local: seen.local.address(),
+            remote: seen.remote.address(),
+            inbound: seen.inbound,
+            name: lookups.names.borrow_mut().entry((guest, ip)).or_insert_with(name).as_deref(),
+            interface: matching.needs_interface().then(interface).flatten().as_deref(),
+        })
+    }
+
+    pub(super) fn sort_new_flows(&mut self) {
+        if self.visitors.values().any(|visitor| visitor.terms.sorted != 0) {
+            self.sort_flows(|seen| seen.berth.unsorted.get(), None);
+        }
+    }
+
+    /// Looks again at who has the sockets of the guest `moved`.
+    pub(super) fn sort_flows(&mut self, chosen: impl Fn(&Seen) -> bool, moved: Option<GuestId>) {
+        let (lookups, mut searches, mut sorted) = (Lookups::default(), HashMap::new(), Vec::<Sorted>::new());
+        let attached: HashMap<_, _> = self.attachments().map(|(_, row)| ((row.guest, row.tag), row)).collect();
+        for seen in flows(self.state).filter(chosen) {
+            let (berth, guest) = (seen.berth, seen.berth.guest.get());
+            let Some(visitor) = self.visitors.get_mut(&guest).filter(|visitor| visitor.terms.sorted != 0) else { continue };
+            let (mut pid, mut tag, new) = (berth.pid.get(), berth.tag.get(), berth.unsorted.get());
+            let curious = visitor.settings.pids || attached.keys().any(|key| key.0 == guest);
+            if (new && curious) || moved == Some(guest) {
+                let census = &mut visitor.census;
+                let found = searches.entry(guest).or_insert_with(|| if moved == Some(guest) { census.everything() } else { Found::default() });
+                let claimant = (new && !seen.inbound).then(|| census.claimant(&seen.ends())).flatten();
+                let mut holders = claimant.map_or_else(|| census.holders(found, &seen.ends()), |holder| vec![holder]);
+                pid = if pid == 0 { holders.first().map_or(0, |holder| holder.pid) } else { pid };
+                // The server's place counts if the client has none of its own.
+                if seen.internal && attached.keys().any(|key| key.0 == guest) {
+                    holders.extend(census.holders(found, &Ends { protocol: seen.protocol, local: seen.remote, peer: Some(seen.local) }));
+                }
+                let of_socket = |holder: &Holder| attached.values().find(|row| row.guest == guest && row.socket == holder.inode);
+                let of_process = |holder: &Holder| attached.get(&(guest, holder.tag)).filter(|row| row.socket == 0);
+                // A connection keeps the place of its listener, or of a socket that has been closed.
+                let kept = attached.get(&(guest, tag)).filter(|row| row.socket != 0 || holders.is_empty());
+                let row = holders.iter().find_map(of_socket).or(kept).or_else(|| holders.iter().find_map(of_process));
+                tag = row.map_or(0, |row| row.tag);
+            }
+            let terms = visitor.terms;
+            let base = attached.get(&(guest, tag)).map_or(terms.vif, |row| row.vif);
+            let vif = self.catalog.sort(base, terms.serial, |matching| self.accepts(matching, &seen, &lookups));
+            if new || (vif, pid, tag) != (berth.vif.get(), berth.pid.get(), berth.tag.get()) {
+                sorted.push((seen.flow, vif.0, pid, tag));
+            }
+        }
+        for batch in sorted.chunks(BATCH) {
+            let _ = orders::give(&Order::Sort(batch.to_vec()));
+        }
+    }
+
+    /// Brings every guest and flow level with a tree whose matches, attachments or need
+    /// for packets have changed.
+    pub(super) fn rearrange(&mut self, moved: Option<GuestId>) -> Result<(), String> {
+        let mut detours = Vec::new();
+        for guest in self.visitors.keys().copied().collect::<Vec<_>>() {
+            let terms = self.visitors[&guest].terms;
+            let attached = self.attachments().filter(|(_, row)| row.guest == guest).map(|(_, row)| row.vif);
+            let bases: Vec<VifId> = [terms.vif].into_iter().chain(attached).collect();
+            let sorted = bases.len() > 1
+                || self.visitors[&guest].settings.pids
+                || self.catalog.matchers(terms.vif).next().is_some()
+                || self.catalog.lodging(terms.vif, terms.serial).is_some();
+            let reached = |&vif: &VifId| bases.iter().any(|&base| self.catalog.can_reach(base, terms.serial, vif));
+            detours.push((guest, self.catalog.impaired.iter().any(reached)));
+            self.visitors.entry(guest).and_modify(|visitor| visitor.amend(|terms| terms.sorted = sorted.into()));
+        }
+        // From here on, the worker hands us each new flow. So none is missed below.
+        let _ = orders::give(&Order::Sync);
+        self.sort_flows(|_| true, moved);
+        let mut outcome = Ok(());
+        for (guest, wanted) in detours {
+            outcome = outcome.and(self.visitors.get_mut(&guest).map_or(Ok(()), |visitor| visitor.divert(wanted)));
+        }
+        outcome
+    }
+
+    pub(super) fn kill(&mut self, caller: Caller, top: VifId, matching: Option<&str>) -> Result<usize, String> {
+        self.may_use(caller, top)?;
+        let matching: Option<Match> = matching.map(str::parse).transpose()?;
+        let (lookups, state) = (Lookups::default(), self.state);
+        let ending = |seen: &Seen| match seen.flow {
+            FlowRef::Stream(id, _) => state.flows[id].phase.get() == Phase::REFUSED,
+            FlowRef::Conversation(id, _) => state.conversations[id].is_closed(),
+        };
+        let chosen = flows(state).filter(|seen| {
+            let (guest, vif) = (seen.berth.guest.get(), seen.berth.vif.get());
+            let theirs = self.may_watch(caller, guest) || (matches!(caller, Caller::User(_)) && self.may_use(caller, vif).is_ok());
+            self.visitors.contains_key(&guest)
+                && theirs
+                && !ending(seen)
+                && self.catalog.is_within(vif, top)
+                && matching.as_ref().is_none_or(|matching| self.accepts(matching, seen, &lookups))
+        });
+        let chosen: Vec<_> = chosen.map(|seen| seen.flow).collect();
+        for batch in chosen.chunks(BATCH) {
+            let _ = orders::give(&Order::Kill(batch.to_vec()));
+        }
+        Ok(chosen.len())
+    }
+}

@@ -1,0 +1,234 @@
+//! The guests that we serve: their arrival, their share of the server, and their leaving.
+
+use super::token::Token;
+use super::{EPOLL, Notice, Worker};
+use crate::policy::{GuestTerms, Policies};
+use crate::porter::Blank;
+use crate::state::{GuestId, Handle, Handles, HostKey, Phase, Protocol, State};
+use crate::uplinks::Sockets;
+use netweir_control::Settings;
+use netweir_flow::backlog::Backlog;
+use netweir_flow::commit;
+use netweir_flow::reassembly::Reassembly;
+use netweir_flow::refusals::Refusals;
+use netweir_sys::{Errno, Fd, Result, epoll};
+use netweir_tree::{Direction, add};
+use netweir_wire::Device;
+use netweir_wire::detour::Tap;
+use rustc_hash::FxHashMap;
+use std::os::fd::OwnedFd;
+
+/// One guest's connections that are not yet open.
+const MOST_HALF_OPEN: usize = 8192;
+
+/// A guest's caches.
+#[derive(Default)]
+pub struct Served {
+    pub settings: Settings,
+    pub terms: GuestTerms,
+    pub uplink: Sockets,
+    /// Unused sockets, and how many to fetch next.
+    pub blanks: FxHashMap<Blank, (Vec<Fd>, u32)>,
+    pub reassembly: Reassembly,
+    pub refusals: Refusals,
+    pub backlog: [Backlog; 2],
+    pub flows: usize,
+    pub half_open: usize,
+    pub ports: usize,
+    /// What its parcels take up.
+    pub parcel_bytes: usize,
+    /// `weir run` is no longer there to ask for a report.
+    pub alone: bool,
+}
+
+impl Served {
+    fn new(policies: &Policies, guest: GuestId) -> Served {
+        let (settings, terms) = (policies.settings_of(guest), policies.guests[guest.0].get());
+        Served { uplink: Sockets::new(&settings, terms.lowest_port), settings, terms, ..Served::default() }
+    }
+}
+
+pub struct Guests {
+    all: Vec<Served>,
+    present: Vec<GuestId>,
+}
+
+impl Guests {
+    pub fn new(state: &State, policies: &Policies) -> Guests {
+        let present = state.guests.rows().filter(|(_, guest)| guest.is_live()).map(|(id, _)| GuestId(id)).collect();
+        let mut guests =
+            Guests { all: state.guests.rows().map(|(id, _)| Served::new(policies, GuestId(id))).collect(), present };
+        for (_, flow) in state.flows.rows().filter(|(_, flow)| flow.is_live()) {
+            guests[flow.guest_id()].flows += 1;
+            guests[flow.guest_id()].half_open += usize::from(flow.phase.get() != Phase::OPEN);
+        }
+        for (_, port) in state.ports.rows().filter(|(_, port)| port.is_live()) {
+            guests[port.guest_id.get()].ports += 1;
+        }
+        guests
+    }
+
+    pub fn count(&self) -> usize {
+        self.present.len()
+    }
+
+    pub fn ids(&self) -> Vec<GuestId> {
+        self.present.clone()
+    }
+}
+
+impl std::ops::Index<GuestId> for Guests {
+    type Output = Served;
+
+    fn index(&self, guest: GuestId) -> &Served {
+        &self.all[guest.0 as usize]
+    }
+}
+
+impl std::ops::IndexMut<GuestId> for Guests {
+    fn index_mut(&mut self, guest: GuestId) -> &mut Served {
+        &mut self.all[guest.0 as usize]
+    }
+}
+
+impl Worker {
+    pub(super) fn welcome_guest(&mut self, guest: GuestId, fds: Vec<OwnedFd>) -> Result<()> {
+        let record = self.state.guest(guest);
+        if record.is_live() {
+            return Ok(());
+        }
+        let served = Served::new(self.policies, guest);
+        let expected = Handle::Calls as usize + usize::from(served.settings.supervised);
+        self.make_room();
+        if fds.len() != expected || self.flows.live() + self.ports.live() + 2 * Handle::COUNT > self.quota() {
+            return Err(Errno::MFILE);
+        }
+        while self.state.guests.used() <= guest.0 {
+            self.state.guests.push(|_| {}).ok_or(Errno::NOBUFS)?;
+            self.guests.all.push(Served::default());
+        }
+        record.handles.set(Handles::default().with(Handle::Notices, fds));
+        record.flows.set(0);
+        record.gone.set(false);
+        record.drained.set(false);
+        record.told.set(0);
+        record.addresses.truncate(0);
+        commit(&record.serial, served.terms.serial);
+        self.guests[guest] = served;
+        self.guests.present.push(guest);
+        self.watch_guest(guest);
+        Ok(())
+    }
+
+    pub(super) fn take_taps(&mut self, guest: GuestId, fds: Vec<OwnedFd>) -> Result<()> {
+        let record = self.state.guest(guest);
+        if !record.fd(Handle::LoopbackTap).is_some() {
+            let fds = Some(fds).filter(|fds| fds.len() == Tap::ALL.len()).ok_or(Errno::MFILE)?;
+            commit(&record.handles, record.handles.get().with(Handle::RelayTap, fds));
+        }
+        self.watch_guest(guest);
+        Ok(())
+    }
+
+    pub(super) fn watch_guest(&self, guest: GuestId) {
+        let frames = [Device::Link, Device::Loopback].into_iter().flat_map(|device| {
+            [
+                (Handle::signals(device), epoll::IN, Token::Signals(guest, device)),
+                (Handle::datagrams(device), epoll::IN, Token::Datagrams(guest, device)),
+            ]
+        });
+        let taps = Tap::ALL.map(|tap| (Handle::tap(tap), epoll::IN, Token::Tap(guest, tap)));
+        for (handle, flags, token) in frames.chain(taps).chain([(Handle::Notices, epoll::EDGE, Token::Notices(guest))]) {
+            let fd = self.state.guest(guest).fd(handle);
+            if fd.is_some() {
+                super::recovery::watch_again(fd, flags, token);
+            }
+        }
+    }
+
+    /// The most flows and ports of all guests together. Each needs one place in the table.
+    pub(super) fn quota(&self) -> usize {
+        self.descriptors().min(crate::state::MOST_FLOWS)
+    }
+
+    /// Whether a guest may have one more flow or port. On a shared server it may take only
+    /// as many as it leaves, so that there is always room for another guest.
+    pub(super) fn has_room(&self, guest: GuestId, inbound: bool) -> bool {
+        let (quota, served) = (self.quota(), &self.guests[guest]);
+        // Clients from outside must leave the guest room for connections of its own.
+        let kept = if inbound { quota / 16 } else { 0 };
+        let left = if self.settings.shared { served.flows + served.ports } else { 0 };
+        self.flows.live() + self.ports.live() + kept + left < quota
+    }
+
+    /// [`Worker::has_room`], and if not, the refusal is counted.
+    pub(super) fn within_quota(&mut self, guest: GuestId, key: HostKey) -> bool {
+        let served = &self.guests[guest];
+        let message = if !self.has_room(guest, key.inbound != 0) {
+            let open = served.flows + served.ports;
+            format!("has {open} connections and ports open; close some, or raise `ulimit -Hn`")
+        } else if key.protocol == Protocol::TCP && served.half_open >= MOST_HALF_OPEN {
+            format!("has {MOST_HALF_OPEN} that are not yet answered; open fewer at once")
+        } else {
+            return true;
+        };
+        add(&self.state.counters.refused_over_quota, 1);
+        self.ledger.row(guest, key).inspect(|row| add(&row.refused, 1));
+        self.tell_once(guest, Notice::Quota, &format!("refusing new connections: the command {message}"));
+        false
+    }
+
+    /// Its last process has ended. What it wrote still leaves.
+    pub(super) fn see_guest_off(&mut self, guest: GuestId) {
+        self.read_waiting_frames(guest);
+        for (id, port) in self.state.ports.rows() {
+            if port.is_live() && port.guest_id.get() == guest {
+                self.retire(id);
+            }
+        }
+        self.state.guest(guest).gone.set(true);
+        self.sweep_flows();
+    }
+
+    /// Forgets the guests that have gone and left nothing to do.
+    pub(super) fn dismiss_guests(&mut self) {
+        for index in (0..self.guests.count()).rev() {
+            let guest = self.guests.present[index];
+            let (record, served) = (self.state.guest(guest), &self.guests[guest]);
+            if record.gone.get() && served.flows == 0 && served.parcel_bytes == 0 {
+                let blocked = self.path(served.terms.vif, Direction::Up).block != netweir_tree::Block::NONE;
+                record.drained.set(blocked || served.backlog[Direction::Up].is_empty());
+                if served.alone && record.drained.get() {
+                    self.guests.present.swap_remove(index);
+                    self.dismiss(guest);
+                }
+            }
+        }
+    }
+
+    /// The last close of a packet socket sleeps for many milliseconds. It is never ours:
+    /// the controller has copies.
+    fn dismiss(&mut self, guest: GuestId) {
+        let record = self.state.guest(guest);
+        for (id, port) in self.state.ports.rows() {
+            if port.is_live() && port.guest_id.get() == guest {
+                self.close_port(id);
+            }
+        }
+        for (id, talk) in self.state.conversations.rows() {
+            if talk.is_live() && talk.guest_id() == guest {
+                self.end_conversation(id);
+            }
+        }
+        self.close_doors(guest);
+        self.ledger.forget(guest);
+        record.handles.get().open().for_each(|fd| EPOLL.remove(fd));
+        commit(&record.serial, 0);
+        record.handles.take().open().for_each(Fd::close);
+        for (blanks, _) in std::mem::take(&mut self.guests[guest]).blanks.into_values() {
+            self.supply.blanks -= blanks.len();
+            blanks.into_iter().for_each(Fd::close);
+        }
+        self.news = true;
+    }
+}

@@ -1,0 +1,130 @@
+//! Flows between two of a guest's own sockets, under `--loopback`.
+//!
+//! We do not end them. Each is a conversation whose datagrams are whole frames, so the tree
+//! slows it by queueing and dropping, as a router would. Up is from the client to the server.
+
+use super::Worker;
+use super::timers::Timer;
+use crate::state::{GuestId, Handle, Protocol};
+use netweir_flow::Endpoint;
+use netweir_flow::runs::Datagram;
+use netweir_tree::{Direction, SECOND};
+use netweir_wire::{DEFAULT_TTL, Device, Frame, Ip, Segment, TCP, UDP, Udp, build, cut, icmp};
+
+/// How long a silent flow is remembered: a closed connection, and datagrams.
+const LINGER: u64 = 2 * SECOND;
+const IDLE: u64 = 30 * SECOND;
+
+fn ends(frame: &Frame, segment: Option<Segment>) -> Option<(Protocol, Endpoint, Endpoint)> {
+    let (ip, payload) = (&frame.packet.ip, frame.packet.payload);
+    let echo = |from, to| (Protocol::PING, Endpoint::new(ip.source, from), Endpoint::new(ip.destination, to));
+    match (segment, ip.protocol) {
+        (Some(segment), _) => Some((Protocol::TCP, segment.source.into(), segment.destination.into())),
+        (None, UDP) => Udp::parse(ip, payload).map(|udp| (Protocol::UDP, udp.source.into(), udp.destination.into())),
+        _ => (icmp::request_id(ip.protocol, payload).map(|id| echo(id, 0)))
+            .or_else(|| icmp::reply_id(ip.protocol, payload).map(|id| echo(0, id))),
+    }
+}
+
+impl Worker {
+    pub(super) fn internal_frame(&mut self, guest: GuestId, bytes: &[u8], frame: &Frame, segment: Option<Segment>) {
+        let Some((protocol, from, to)) = ends(frame, segment) else {
+            return self.pass_on(guest, Handle::LoopbackTap, bytes);
+        };
+        let opening = segment.is_none_or(|segment| segment.syn && !segment.ack);
+        let find = |client, server| self.conversations.find_internal((guest, protocol, client, server));
+        let known = find(from, to).map(|id| (id, Direction::Up)).or(find(to, from).map(|id| (id, Direction::Down)));
+        let (id, direction) = match known {
+            Some((id, direction)) if !(opening && self.state.conversations[id].is_closed() && !self.is_waiting(id)) => {
+                (self.touch(id), direction)
+            }
+            _ if opening => {
+                known.into_iter().for_each(|(id, _)| self.end_conversation(id));
+                let Ok(id) = self.add_internal((guest, protocol, from, to)) else { return };
+                self.sweep_internal_soon();
+                (id, Direction::Up)
+            }
+            // The tail of a connection that we have forgotten.
+            _ => {
+                let direction = if to.port() < from.port() { Direction::Up } else { Direction::Down };
+                return self.impair_segment(guest, self.guests[guest].terms.vif, direction, Handle::LoopbackTap, bytes);
+            }
+        };
+        let talk = &self.state.conversations[id];
+        if let Some(segment) = segment {
+            if talk.killed.get() {
+                return self.reject(guest, &segment);
+            }
+            self.follow_segment(id, direction, &segment);
+        }
+        let path = self.path(talk.vif(), direction);
+        let finely = path.fine || path.rate.is_some() || talk.berth.unsorted.get();
+        let pieces = finely.then(|| cut::into_packets(Device::Loopback, frame)).flatten();
+        let frames = pieces.as_ref().map_or(vec![bytes], |pieces| pieces.iter().map(Vec::as_slice).collect());
+        let datagram = |data| Datagram { conversation: id, ttl: DEFAULT_TTL, tos: 0, data };
+        self.forward(direction, &frames.into_iter().map(datagram).collect::<Vec<_>>());
+    }
+
+    /// A connection counts as closed until it is answered, so that one that never is goes too.
+    fn follow_segment(&mut self, id: u32, direction: Direction, segment: &Segment) {
+        let talk = &self.state.conversations[id];
+        if segment.ack {
+            talk.acknowledged[direction].set(segment.acknowledgement);
+        }
+        if segment.syn || segment.reset {
+            talk.closed.iter().for_each(|closed| closed.set(segment.reset || !segment.ack));
+        } else if segment.fin {
+            talk.closed[direction].set(true);
+        }
+        if talk.is_closed() {
+            self.sweep_internal_soon();
+        }
+    }
+
+    /// Answers as a host would that knows of no such connection.
+    pub(super) fn reject(&mut self, guest: GuestId, segment: &Segment) {
+        let (from, to) = (segment.source.into(), segment.destination.into());
+        match (segment.reset, segment.ack) {
+            (true, _) => {}
+            (_, true) => self.send_reset(guest, to, from, segment.acknowledgement),
+            (_, false) => self.send_refusal(guest, Device::Loopback, from, to, segment.sequence),
+        }
+    }
+
+    fn send_reset(&mut self, guest: GuestId, from: Endpoint, to: Endpoint, sequence: u32) {
+        let ip = Ip::new(from.ip(), to.ip(), TCP);
+        self.send_to_guest(guest, Device::Loopback, &ip, build::reset(from.port(), to.port(), sequence));
+    }
+
+    /// Resets both ends. One that has more on its way is reset again when it speaks.
+    pub(super) fn kill_internal(&mut self, id: u32) {
+        let talk = &self.state.conversations[id];
+        if !talk.is_closed() {
+            let (client, server) = (talk.guest.get(), talk.remote.get());
+            talk.killed.set(true);
+            talk.closed.iter().for_each(|closed| closed.set(true));
+            self.send_reset(talk.guest_id(), server, client, talk.acknowledged[Direction::Up].get());
+            self.send_reset(talk.guest_id(), client, server, talk.acknowledged[Direction::Down].get());
+            self.sweep_internal_soon();
+        }
+    }
+
+    pub(super) fn sweep_internal_soon(&mut self) {
+        self.timers.set(self.now + LINGER, Timer::SweepInternal);
+    }
+
+    pub(super) fn sweep_internal(&mut self) {
+        for (id, talk) in self.state.conversations.rows().filter(|(_, talk)| talk.is_live() && talk.internal.get()) {
+            let lifetime = match talk.protocol.get() {
+                Protocol::TCP if !talk.is_closed() => continue,
+                Protocol::TCP => LINGER,
+                _ => IDLE,
+            };
+            if self.now < talk.last_used.get() + lifetime || self.is_waiting(id) {
+                self.sweep_internal_soon();
+            } else {
+                self.end_conversation(id);
+            }
+        }
+    }
+}

@@ -1,0 +1,227 @@
+//! Following the policy mapping, and the controller's choice of a VIF for each flow.
+
+use super::Worker;
+use super::shaping::Waiter;
+use crate::orders::{FlowRef, Sorted};
+use crate::policy::Change;
+use crate::state::{Berth, GuestId, Phase, Protocol};
+use crate::uplinks::Pacing;
+use netweir_flow::commit;
+use netweir_flow::stream::Side;
+use netweir_tree::{Block, Direction, Path, VifId};
+use rustc_hash::FxHashSet;
+
+/// What a round of changes has upset.
+#[derive(Default)]
+struct Upset {
+    /// Rows that have been freed, or have gone to another VIF.
+    replaced: FxHashSet<VifId>,
+    /// Flows that have been taken out of line, by direction.
+    waiters: [Vec<Waiter>; 2],
+}
+
+impl Worker {
+    pub(super) fn path(&self, vif: VifId, direction: Direction) -> Path {
+        self.tree[direction].path(vif)
+    }
+
+    pub(super) fn paths(&self, vif: VifId) -> [Path; 2] {
+        Direction::BOTH.map(|direction| self.path(vif, direction))
+    }
+
+    /// A connection needs both directions.
+    pub(super) fn block(&self, vif: VifId) -> Block {
+        self.path(vif, Direction::Up).block.max(self.path(vif, Direction::Down).block)
+    }
+
+    pub(super) fn pacing(&self, vif: VifId) -> Pacing {
+        Pacing::new(self.paths(vif))
+    }
+
+    pub(super) fn follow_policy(&mut self) {
+        if self.policies.changes() != self.followed {
+            self.load_policy();
+            self.review_flows();
+        }
+    }
+
+    /// Afterwards, every flow is in a VIF that we know.
+    pub(super) fn load_policy(&mut self) {
+        let mut upset = Upset::default();
+        // Until nothing is new: a row that we read may name one that we have not.
+        while let count = self.policies.changes()
+            && count != self.followed
+        {
+            let changes = if self.followed == 0 { vec![Change::Everything] } else { self.policies.changed(self.followed..count) };
+            self.followed = count;
+            for change in changes {
+                match change {
+                    Change::Vif(vif) => self.load_vif(vif, &mut upset),
+                    Change::Guests => self.load_guests(),
+                    Change::Everything => {
+                        (0..self.policies.vifs.used()).for_each(|vif| self.load_vif(VifId(vif), &mut upset));
+                        self.load_guests();
+                    }
+                }
+            }
+        }
+        let streams = self.state.flows.rows().filter(|(_, flow)| flow.is_live()).map(|(_, flow)| &flow.berth);
+        let talks = self.state.conversations.rows().filter(|(_, talk)| talk.is_live()).map(|(_, talk)| &talk.berth);
+        let mut moved = false;
+        for berth in streams.chain(talks) {
+            let terms = &self.guests[berth.guest.get()].terms;
+            if terms.sorted == 0 || upset.replaced.contains(&berth.vif.get()) {
+                moved |= berth.vif.replace(terms.vif) != terms.vif;
+            }
+        }
+        if moved {
+            self.take_out_of_line(&mut upset.waiters);
+        }
+        self.put_in_line(upset.waiters);
+    }
+
+    fn load_vif(&mut self, vif: VifId, upset: &mut Upset) {
+        let (terms, stored) = (self.policies.vifs[vif.0].get(), &self.state.vifs[vif.index()]);
+        if ![0, u64::from(terms.serial)].contains(&stored.serial.get()) {
+            upset.replaced.insert(vif);
+            self.take_out_of_line(&mut upset.waiters);
+        }
+        stored.belong_to(terms.serial.into());
+        for direction in Direction::BOTH {
+            let (before, shape) = (self.tree[direction].shape(vif).copied().unwrap_or_default(), terms.shapes[direction]);
+            self.tree[direction].set(self.now, vif, (vif != VifId::ROOT).then_some(terms.parent), shape);
+            let (lane, trace) = (&stored.lanes[direction], self.policies.trace(shape.trace));
+            self.parcels.restage(self.now, (vif, direction), [before, shape], lane, trace);
+            if before.block != shape.block {
+                self.guests.ids().into_iter().for_each(|guest| self.guests[guest].backlog[direction].refresh(self.now));
+            }
+        }
+    }
+
+    fn load_guests(&mut self) {
+        for guest in self.guests.ids() {
+            self.guests[guest].terms = self.policies.guests[guest.0].get();
+        }
+    }
+
+    fn take_out_of_line(&mut self, waiters: &mut [Vec<Waiter>; 2]) {
+        for direction in Direction::BOTH {
+            waiters[direction].extend(self.tree[direction].drain(self.now));
+        }
+    }
+
+    fn put_in_line(&mut self, waiters: [Vec<Waiter>; 2]) {
+        for (waiters, direction) in waiters.into_iter().zip(Direction::BOTH) {
+            for waiter in waiters {
+                if let Some(berth) = self.berth(waiter) {
+                    self.tree[direction].enqueue(self.now, berth.vif.get(), waiter, true);
+                }
+            }
+        }
+    }
+
+    /// `None` if the flow has ended.
+    pub(super) fn berth(&self, flow: FlowRef) -> Option<&'static Berth> {
+        let (berth, generation) = match flow {
+            FlowRef::Stream(id, generation) => (&self.state.flows.get(id).filter(|flow| flow.is_live())?.berth, generation),
+            FlowRef::Conversation(id, generation) => {
+                (&self.state.conversations.get(id).filter(|talk| talk.is_live())?.berth, generation)
+            }
+        };
+        (berth.generation.get() == generation).then_some(berth)
+    }
+
+    /// Gives a new flow its guest's VIF, and has the controller look at it if it may belong elsewhere.
+    pub(super) fn moor(&mut self, berth: &Berth, guest: GuestId) {
+        let terms = &self.guests[guest].terms;
+        berth.generation.set((berth.generation.get() + 1) % super::token::GENERATIONS);
+        berth.guest.set(guest);
+        berth.vif.set(terms.vif);
+        berth.pid.set(0);
+        berth.tag.set(0);
+        berth.unsorted.set(terms.sorted != 0);
+        self.news |= terms.sorted != 0;
+        netweir_tree::add(&self.state.guest(guest).flows, 1);
+    }
+
+    pub(super) fn review_flows(&mut self) {
+        for (id, flow) in self.state.flows.rows().filter(|(_, flow)| flow.is_live()) {
+            if self.guests[flow.guest_id()].terms.sorted == 0 {
+                flow.berth.unsorted.set(false);
+            }
+            self.review_stream(id);
+        }
+        for (id, talk) in self.state.conversations.rows().filter(|(_, talk)| talk.is_live()) {
+            if self.guests[talk.guest_id()].terms.sorted == 0 {
+                talk.berth.unsorted.set(false);
+            }
+            self.review_conversation(id);
+        }
+        commit(&self.state.journal.flow, 0);
+    }
+
+    /// Does what a stream's VIF now asks for.
+    fn review_stream(&mut self, id: u32) {
+        let flow = &self.state.flows[id];
+        match flow.phase.get() {
+            Phase::HELD => self.proceed(id),
+            Phase::REFUSED => {}
+            _ if self.block(flow.vif()) == Block::REFUSE => self.kill_stream(id),
+            Phase::OPEN => self.repace(id),
+            _ => {}
+        }
+    }
+
+    fn review_conversation(&mut self, id: u32) {
+        let talk = &self.state.conversations[id];
+        if !talk.berth.unsorted.get() {
+            self.release_parcels(id);
+            if talk.protocol.get() == Protocol::TCP && self.block(talk.vif()) == Block::REFUSE {
+                self.kill_internal(id);
+            }
+        }
+    }
+
+    /// Sets an open stream's sockets up for its VIF.
+    pub(super) fn repace(&mut self, id: u32) {
+        let flow = &self.state.flows[id];
+        let (before, wanted) = (flow.paced.get(), self.pacing(flow.vif()));
+        if before != wanted && self.unshelve(id) {
+            wanted.adjust_host(before, flow.socket(Side::Host), &flow.dry_turns);
+            wanted.adjust_guest(before, flow.socket(Side::Guest));
+            self.giving_way.forget(id);
+            commit(&flow.paced, wanted);
+        }
+    }
+
+    pub(super) fn sort_flows(&mut self, sorted: &[Sorted]) {
+        let mut requeue = false;
+        for &(flow, vif, pid, tag) in sorted {
+            let Some(berth) = self.berth(flow) else { continue };
+            requeue |= berth.vif.replace(VifId(vif)) != VifId(vif) && !berth.unsorted.get();
+            berth.pid.set(pid);
+            berth.tag.set(tag);
+            berth.unsorted.set(false);
+            match flow {
+                FlowRef::Stream(id, _) => self.review_stream(id),
+                FlowRef::Conversation(id, _) => self.review_conversation(id),
+            }
+        }
+        if requeue {
+            let mut waiters = Default::default();
+            self.take_out_of_line(&mut waiters);
+            self.put_in_line(waiters);
+        }
+    }
+
+    pub(super) fn kill_flows(&mut self, flows: &[FlowRef]) {
+        for &flow in flows {
+            match (flow, self.berth(flow)) {
+                (_, None) => {}
+                (FlowRef::Stream(id, _), _) => self.kill_stream(id),
+                (FlowRef::Conversation(id, _), _) if self.state.conversations[id].protocol.get() == Protocol::TCP => self.kill_internal(id),
+(FlowRef::Conversation(id, _), _) => self.end_conversation(id),
+            }
+        }
+    }
+}
