@@ -5,6 +5,7 @@ mod flows;
 mod log;
 mod ls;
 mod output;
+mod policy;
 mod run;
 mod servers;
 mod stats;

@@ -2,14 +2,21 @@
 //! that a server starts with.
 
 mod client;
+mod matching;
 pub mod policy;
+pub mod profiles;
 pub mod protocol;
 mod publish;
 mod rate;
 pub mod registry;
 mod settings;
+mod text;
+mod trace;
+pub mod values;
+pub mod words;
 
 pub use client::{Client, Error};
+pub use matching::{Facts, Match};
 pub use policy::{Block, Policy, Queue, Trace, Way};
 pub use publish::{Publish, Transport};
 pub use rate::Rate;

@@ -1,0 +1,160 @@
+//! The flags that make a policy, for `weir run` and `weir vif`.
+
+use netweir_control::{Policy, words};
+use std::path::Path;
+
+// Each flag holds its own part of the policy. (clap would show a doc comment as help.)
+#[derive(clap::Args, Default)]
+pub struct PolicyFlags {
+    /// The most that may pass each way, or none
+    #[arg(long, value_name = "R", value_parser = word("rate"), help_heading = "Policy", allow_hyphen_values = true)]
+    rate: Option<Policy>,
+    /// The most that may be sent; overrides --rate
+    #[arg(long, value_name = "R", value_parser = word("up"), help_heading = "Policy", allow_hyphen_values = true)]
+    up: Option<Policy>,
+    /// The most that may be received; overrides --rate
+    #[arg(long, value_name = "R", value_parser = word("down"), help_heading = "Policy", allow_hyphen_values = true)]
+    down: Option<Policy>,
+    /// The rate that is guaranteed, or none
+    #[arg(long, value_name = "R", value_parser = word("min"), help_heading = "Policy", allow_hyphen_values = true)]
+    min: Option<Policy>,
+    /// The share among siblings of equal priority, 1 at first
+    #[arg(long, value_name = "N", value_parser = word("weight"), help_heading = "Policy", allow_hyphen_values = true)]
+    weight: Option<Policy>,
+    /// A higher one goes first, 0 at first
+    #[arg(long, value_name = "N", value_parser = word("priority"), help_heading = "Policy", allow_hyphen_values = true)]
+    priority: Option<Policy>,
+    /// Give way to programs outside weir: slow down when the real link's round trip rises by T (15ms)
+    #[arg(long, value_name = "T", value_parser = word("background"), help_heading = "Policy")]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = words::USUAL_BACKGROUND)]
+    background: Option<Policy>,
+    /// Stop giving way
+    #[arg(long, overrides_with = "background", help_heading = "Policy")]
+    no_background: bool,
+    /// Cut the link: traffic waits (hold, the default), vanishes (drop) or is reset (refuse)
+    #[arg(long, value_name = "hold|drop|refuse", value_parser = word("block"), help_heading = "Policy")]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = words::USUAL_BLOCK)]
+    block: Option<Policy>,
+    /// Restore the link
+    #[arg(long, overrides_with = "block", help_heading = "Policy")]
+    no_block: bool,
+    /// Delay each direction, so that 50ms adds 100 ms to a round trip; or UP,DOWN
+    #[arg(long, value_name = "T", value_parser = word("delay"), help_heading = "Policy", allow_hyphen_values = true)]
+    delay: Option<Policy>,
+    /// Vary the delay by this much; or UP,DOWN
+    #[arg(long, value_name = "T", value_parser = word("jitter"), help_heading = "Policy", allow_hyphen_values = true)]
+    jitter: Option<Policy>,
+    /// Lose this share of the packets; or UP,DOWN
+    #[arg(long, value_name = "P%", value_parser = word("loss"), help_heading = "Policy", allow_hyphen_values = true)]
+    loss: Option<Policy>,
+    /// Deliver this share of the packets out of order; or UP,DOWN
+    #[arg(long, value_name = "P%", value_parser = word("reorder"), help_heading = "Policy", allow_hyphen_values = true)]
+    reorder: Option<Policy>,
+    /// Make jitter, loss and reordering repeatable
+    #[arg(long, value_name = "N", value_parser = word("seed"), help_heading = "Policy", allow_hyphen_values = true)]
+    seed: Option<Policy>,
+    /// A drop-tail queue this deep (200ms, 100p), as on a bloated link, or none; needs a rate or a trace
+    #[arg(long, value_name = "T|Np", value_parser = word("queue"), help_heading = "Policy", allow_hyphen_values = true)]
+    queue: Option<Policy>,
+    /// A named link: 3g, 4g, dsl, satellite or none; other flags override it
+    #[arg(long, value_name = "NAME", value_parser = word("profile"), help_heading = "Policy")]
+    profile: Option<Policy>,
+    /// Deliver packets at the times of a Mahimahi trace; or UP,DOWN, or none
+    #[arg(long, value_name = "FILE", help_heading = "Policy")]
+    trace: Option<String>,
+}
+
+fn word(name: &'static str) -> impl Fn(&str) -> Result<Policy, String> + Clone {
+    move |text| words::parse(name, text, Path::new(""))
+}
+
+impl PolicyFlags {
+    /// Reads the traces, which may be pipes: call it once.
+    pub fn policy(&self) -> Result<Policy, String> {
+        let parsed = [
+            &self.profile,
+            &self.rate,
+            &self.up,
+            &self.down,
+            &self.min,
+            &self.weight,
+            &self.priority,
+            &self.background,
+            &self.block,
+            &self.delay,
+            &self.jitter,
+            &self.loss,
+            &self.reorder,
+            &self.seed,
+            &self.queue,
+        ];
+        let mut parts: Vec<_> = parsed.into_iter().flatten().cloned().collect();
+        parts.extend(self.no_background.then(|| word("background")("none")).transpose()?);
+        parts.extend(self.no_block.then(|| word("block")("none")).transpose()?);
+        parts.extend(self.trace.as_deref().map(word("trace")).transpose()?);
+        Ok(words::combine(parts))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use clap::{CommandFactory, Parser};
+    use netweir_control::{Block, Queue, Trace, Way};
+
+    #[derive(Parser)]
+    #[command(args_override_self = true)]
+    struct Command {
+        #[command(flatten)]
+        flags: PolicyFlags,
+        rest: Vec<String>,
+    }
+
+    fn policy(line: &str) -> Policy {
+        Command::try_parse_from(format!("weir {line}").split_whitespace()).unwrap().flags.policy().unwrap()
+    }
+
+    #[test]
+    fn every_word_is_a_flag_with_an_effect() {
+        for word in words::WORDS {
+            assert!(Command::command().get_arguments().any(|flag| flag.get_long() == Some(word)), "{word}");
+        }
+        let all = policy(
+            "--rate 2mbit --min 1mbit --weight 3 --priority -4 --background --block --delay 5ms --jitter 6us \
+             --loss 7% --reorder 8% --seed 9 --queue 10p --trace none",
+        );
+        let way = Way {
+            rate: Some(2_000_000),
+            min: Some(1_000_000),
+            weight: Some(3),
+            priority: Some(-4),
+            background_us: Some(15_000),
+            block: Some(Block::Hold),
+            delay_us: Some(5000),
+            jitter_us: Some(6),
+            loss: Some(7.0),
+            reorder: Some(8.0),
+            seed: Some(9),
+            queue: Some(Queue::Packets(10)),
+            trace: Some(Trace::default()),
+        };
+        assert_eq!(all, Policy { up: way.clone(), down: way });
+        assert!(policy("").is_empty());
+    }
+
+    #[test]
+    fn the_narrower_flag_wins_in_any_order() {
+        let Policy { up, down } = policy("--up 1mbit --rate 2mbit --delay 0 --profile 3g");
+        assert_eq!((up.rate, down.rate), (Some(1_000_000), Some(2_000_000)));
+        assert_eq!((up.delay_us, up.jitter_us), (Some(0), Some(10_000)));
+    }
+
+    #[test]
+    fn an_optional_value_needs_its_sign_and_the_last_word_counts() {
+        assert_eq!(policy("--block drop").up.block, Some(Block::Hold));
+        assert_eq!(policy("--no-block --block=drop").up.block, Some(Block::Drop));
+        assert_eq!(policy("--block --no-block").up.block, Some(Block::None));
+        assert_eq!(policy("--background=5ms").down.background_us, Some(5000));
+        assert_eq!(policy("--background --no-background").down.background_us, Some(0));
+    }
+}
