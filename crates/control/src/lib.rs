@@ -1,7 +1,9 @@
 //! How one talks to a server: the control protocol, its client, and the settings
 //! that a server starts with.
 
+mod address;
 mod client;
+pub mod config;
 mod matching;
 pub mod policy;
 pub mod profiles;
@@ -15,6 +17,7 @@ mod trace;
 pub mod values;
 pub mod words;
 
+pub use address::Address;
 pub use client::{Client, Error};
 pub use matching::{Facts, Match};
 pub use policy::{Block, Policy, Queue, Trace, Way};
