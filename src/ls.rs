@@ -1,6 +1,7 @@
 //! `weir ls`.
 
 use crate::{output, servers};
+use netweir_control::protocol::{Guest, Server};
 
 /// List the running servers and their guests
 #[derive(clap::Args)]
@@ -16,22 +17,31 @@ pub fn main(options: &Options) -> Result<(), String> {
     if options.json {
         return output::print(&output::json(&serde_json::json!({ "servers": servers })));
     }
-    let rows =
-        servers.iter().flat_map(|server| server.vifs.iter().map(move |vif| (server, vif))).map(|(server, vif)| {
-            vec![
-                server.name.clone(),
-                server.guests.first().map_or("draining".into(), |guest| guest.pid.to_string()),
-                vif.up.rate.to_string(),
-                vif.down.rate.to_string(),
-                output::size(vif.up.bytes),
-                output::size(vif.down.bytes),
-                server.keeper_pid.to_string(),
-                server.worker_pid.to_string(),
-                server.restarts.to_string(),
-                server.version.clone(),
-            ]
-        });
     let headings =
-        ["NAME", ">PID", ">UP-RATE", ">DOWN-RATE", ">UP", ">DOWN", ">KEEPER", ">WORKER", ">RESTARTS", "VERSION"];
+        ["NAME", ">PID", "VIF", ">UP-RATE", ">DOWN-RATE", ">UP", ">DOWN", ">KEEPER", ">WORKER", ">RESTARTS", "VERSION"];
+    let rows = servers.iter().flat_map(|server| {
+        let guests = server.guests.iter().map(Some).chain(server.guests.is_empty().then_some(None));
+        guests.map(move |guest| row(server, guest))
+    });
     output::print(&output::table(&headings, rows))
+}
+
+/// Rates and bytes are those of the guest's VIF, or without a guest the root's.
+fn row(server: &Server, guest: Option<&Guest>) -> Vec<String> {
+    let vif = server.vifs.iter().find(|vif| guest.is_none_or(|guest| guest.vif == vif.path));
+    let vif = vif.cloned().unwrap_or_default();
+    let nobody = if server.shared { "-" } else { "draining" };
+    vec![
+        guest.map_or(&server.name, |guest| &guest.name).clone(),
+        guest.map_or(nobody.into(), |guest| guest.pid.to_string()),
+        guest.map_or(vif.path, |guest| guest.vif.clone()),
+        vif.up.rate.to_string(),
+        vif.down.rate.to_string(),
+        output::size(vif.up.bytes),
+        output::size(vif.down.bytes),
+        server.keeper_pid.to_string(),
+        server.worker_pid.to_string(),
+        server.restarts.to_string(),
+        server.version.clone(),
+    ]
 }

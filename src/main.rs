@@ -1,15 +1,23 @@
 //! The `weir` command.
 
+mod configuration;
 mod doctor;
 mod flows;
 mod log;
 mod ls;
+mod nice;
 mod output;
 mod policy;
+mod profiles;
+mod reload;
 mod run;
+mod serve;
 mod servers;
 mod stats;
+mod stop;
 mod upgrade;
+mod users;
+mod vif;
 
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Parser, Subcommand};
@@ -33,10 +41,16 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Run(run::Options),
+    Vif(vif::Options),
+    Nice(nice::Options),
     Ls(ls::Options),
     Flows(flows::Options),
     Stats(stats::Options),
     Log(log::Options),
+    Profiles(profiles::Options),
+    Serve(serve::Options),
+    Reload(reload::Options),
+    Stop(stop::Options),
     Upgrade(upgrade::Options),
     Doctor(doctor::Options),
     /// A server's first process, as `weir run` and `weir upgrade` start it
@@ -65,10 +79,16 @@ fn main() -> ExitCode {
     let done = |result: Result<(), String>| result.map(|()| 0);
     let result = match cli.command {
         Command::Run(options) => run::main(options),
+        Command::Vif(options) => done(vif::main(&options)),
+        Command::Nice(options) => done(nice::main(&options)),
         Command::Ls(options) => done(ls::main(&options)),
         Command::Flows(options) => done(flows::main(&options)),
         Command::Stats(options) => done(stats::main(&options)),
         Command::Log(options) => done(log::main(&options)),
+        Command::Profiles(options) => done(profiles::main(&options)),
+        Command::Serve(options) => serve::main(&options),
+        Command::Reload(options) => done(reload::main(&options)),
+        Command::Stop(_) => done(stop::main()),
         Command::Upgrade(options) => upgrade::main(&options),
         Command::Doctor(options) => doctor::main(&options),
         Command::Keeper { check: true, .. } => {
@@ -93,4 +113,21 @@ fn one_line(mut error: clap::Error) -> String {
         paragraphs.map(|paragraph| paragraph.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
     let message = parts.join("; ").trim_start_matches("error: ").replace("; tip: ", "; ");
     if error.kind() == ErrorKind::ValueValidation { message } else { format!("{message}; see --help") }
+}
+
+#[cfg(test)]
+mod tests {
+    use clap::CommandFactory;
+
+    fn check(command: &clap::Command) {
+        let example = command.get_after_help().is_some_and(|help| help.to_string().contains("Example"));
+        assert!(command.is_hide_set() || (example && command.get_about().is_some()), "{}", command.get_name());
+        command.get_subcommands().for_each(check);
+    }
+
+    #[test]
+    fn every_command_has_help_with_an_example() {
+        super::Cli::command().debug_assert();
+        check(&super::Cli::command());
+    }
 }

@@ -1,6 +1,6 @@
 //! The flags that make a policy, for `weir run` and `weir vif`.
 
-use netweir_control::{Policy, words};
+use netweir_control::{Policy, Way, words};
 use std::path::Path;
 
 // Each flag holds its own part of the policy. (clap would show a doc comment as help.)
@@ -64,6 +64,12 @@ pub struct PolicyFlags {
     trace: Option<String>,
 }
 
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Direction {
+    Up,
+    Down,
+}
+
 fn word(name: &'static str) -> impl Fn(&str) -> Result<Policy, String> + Clone {
     move |text| words::parse(name, text, Path::new(""))
 }
@@ -94,13 +100,22 @@ impl PolicyFlags {
         parts.extend(self.trace.as_deref().map(word("trace")).transpose()?);
         Ok(words::combine(parts))
     }
+
+    /// The policy for one direction, with the other left as it is.
+    pub fn one_way(&self, direction: Direction) -> Result<Policy, String> {
+        match direction {
+            Direction::Up if self.down.is_none() => Ok(Policy { down: Way::default(), ..self.policy()? }),
+            Direction::Down if self.up.is_none() => Ok(Policy { up: Way::default(), ..self.policy()? }),
+            _ => Err("--dir leaves out the direction that --up or --down is for; drop one of them".into()),
+        }
+    }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
     use clap::{CommandFactory, Parser};
-    use netweir_control::{Block, Queue, Trace, Way};
+    use netweir_control::{Block, Queue, Trace};
 
     #[derive(Parser)]
     #[command(args_override_self = true)]

@@ -67,7 +67,10 @@ fn flows_shows_each_conversation_with_its_payload() {
         });
         assert_eq!(flow("tcp"), expected);
         let rows = table(scene, "weir flows");
-        assert!(rows.iter().any(|row| row[..5] == ["backup:/", "tcp", &local, &remote, "open"]), "{rows:?}");
+        assert!(
+            rows.iter().any(|row| row[0] == "backup" && row[2..7] == ["backup:/", "tcp", &local, &remote, "open"]),
+            "{rows:?}"
+        );
     });
 }
 

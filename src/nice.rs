@@ -1,0 +1,30 @@
+//! `weir nice`.
+
+use crate::servers;
+use netweir_control::Rate;
+use netweir_control::protocol::Request;
+
+/// Limit a running guest, or one of its processes with its future children
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  weir nice 1mbit $(pgrep -n rsync)\n  weir nice none 4242")]
+pub struct Options {
+    /// The most that may pass each way, or none
+    rate: Rate,
+    /// A process that runs under weir
+    #[arg(value_parser = clap::value_parser!(i32).range(1..))]
+    pid: i32,
+}
+
+pub fn main(&Options { rate, pid }: &Options) -> Result<(), String> {
+    let mut failure = None;
+    for server in servers::find(None)? {
+        match servers::change(&server.client, Request::Nice { pid, rate }) {
+            Ok(()) => return Ok(()),
+            Err(message) if message.starts_with("no guest has") => {}
+            Err(message) => failure = failure.or(Some(message)),
+        }
+    }
+    Err(failure.unwrap_or_else(|| {
+        format!("no guest has the process {pid}; only what `weir run` started can be limited, and `weir ls` lists that")
+    }))
+}

@@ -1,0 +1,93 @@
+//! `weir vif ls`.
+
+use crate::{output, servers};
+use netweir_control::protocol::{Lane, Request, Vif};
+use netweir_control::values::{show_block, show_queue, show_time};
+
+/// List VIFs with their policies and counters
+#[derive(clap::Args)]
+#[command(after_help = "Examples:\n  weir vif ls\n  weir vif ls /bulk --json")]
+pub struct Options {
+    /// Only this VIF and those below it [default: all, on all servers]
+    path: Option<String>,
+    /// Print JSON
+    #[arg(long)]
+    json: bool,
+}
+
+pub fn main(options: &Options) -> Result<(), String> {
+    let (servers, path) = match &options.path {
+        Some(vif) => servers::locate_all(vif).map(|(servers, path)| (servers, Some(path)))?,
+        None => (servers::find(None)?, None),
+    };
+    let mut vifs = Vec::new();
+    for server in servers {
+        vifs.extend(server.ask::<Vec<Vif>>(Request::Vifs { path: path.clone() })?.unwrap_or_default());
+    }
+    if options.json {
+        return output::print(&output::json(&serde_json::json!({ "vifs": vifs })));
+    }
+    let row = |vif: &Vif| {
+        vec![
+            vif.path.clone(),
+            vif.owner.clone(),
+            vif.guests.to_string(),
+            vif.flows.to_string(),
+            vif.up.rate.to_string(),
+            vif.down.rate.to_string(),
+            output::size(vif.up.bytes),
+            output::size(vif.down.bytes),
+            vif.up.drops.saturating_add(vif.down.drops).to_string(),
+            policy(vif),
+        ]
+    };
+    let headings = ["VIF", "OWNER", ">GUESTS", ">FLOWS", ">UP-RATE", ">DOWN-RATE", ">UP", ">DOWN", ">DROPS", "POLICY"];
+    output::print(&output::table(&headings, vifs.iter().map(row)))
+}
+
+/// What differs from a new VIF, with values as the flags take them.
+fn policy(vif: &Vif) -> String {
+    let usual = words(&Lane { weight: 1, ..Lane::default() });
+    let mut shown = Vec::new();
+    for (((word, up), (_, down)), (_, usual)) in words(&vif.up).into_iter().zip(words(&vif.down)).zip(usual) {
+        if up != down {
+            shown.push(format!("{word}={up},{down}"));
+        } else if up != usual {
+            shown.push(format!("{word}={up}"));
+        }
+    }
+    shown.extend(vif.matching.iter().map(|matching| format!("match='{matching}'")));
+    shown.join(" ")
+}
+
+fn words(lane: &Lane) -> [(&'static str, String); 12] {
+    let is_random = lane.jitter_us > 0 || lane.loss > 0.0 || lane.reorder > 0.0;
+    [
+        ("min", lane.min.to_string()),
+        ("weight", lane.weight.to_string()),
+        ("priority", lane.priority.to_string()),
+        ("background", show_time(lane.background_us)),
+        ("block", show_block(lane.block).into()),
+        ("delay", show_time(lane.delay_us)),
+        ("jitter", show_time(lane.jitter_us)),
+        ("loss", format!("{}%", lane.loss)),
+        ("reorder", format!("{}%", lane.reorder)),
+        ("seed", if is_random { lane.seed } else { 0 }.to_string()),
+        ("queue", show_queue(lane.queue)),
+        ("trace", lane.trace.clone().unwrap_or("none".into())),
+    ]
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_what_is_set_is_shown() {
+        let lane = Lane { weight: 1, seed: 7, ..Lane::default() };
+        let mut vif = Vif { up: lane.clone(), down: lane, ..Vif::default() };
+        assert_eq!(policy(&vif), "");
+        (vif.up.priority, vif.down.priority, vif.down.delay_us, vif.matching) = (2, 2, 1500, Some("udp".into()));
+        assert_eq!(policy(&vif), "priority=2 delay=none,1.5ms match='udp'");
+    }
+}
