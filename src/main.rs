@@ -4,10 +4,12 @@ mod doctor;
 mod flows;
 mod log;
 mod ls;
+mod metrics;
 mod output;
 mod run;
 mod servers;
 mod stats;
+mod top;
 mod upgrade;
 
 use clap::error::{ContextKind, ErrorKind};
@@ -34,6 +36,7 @@ enum Command {
     Run(run::Options),
     Ls(ls::Options),
     Flows(flows::Options),
+    Top(top::Options),
     Stats(stats::Options),
     Log(log::Options),
     Upgrade(upgrade::Options),
@@ -66,6 +69,7 @@ fn main() -> ExitCode {
         Command::Run(options) => run::main(options),
         Command::Ls(options) => done(ls::main(&options)),
         Command::Flows(options) => done(flows::main(&options)),
+        Command::Top(options) => done(top::main(&options)),
         Command::Stats(options) => done(stats::main(&options)),
         Command::Log(options) => done(log::main(&options)),
         Command::Upgrade(options) => upgrade::main(&options),

@@ -20,7 +20,7 @@ pub struct Options {
     json: bool,
 }
 
-fn duration(text: &str) -> Result<Duration, String> {
+pub fn duration(text: &str) -> Result<Duration, String> {
     let (number, unit) = text.trim().split_at(text.trim().find(char::is_alphabetic).unwrap_or(0));
     let unit = [("us", 1e-6), ("ms", 1e-3), ("s", 1.0)].into_iter().find(|known| unit.eq_ignore_ascii_case(known.0));
     let seconds = number.trim().parse::<f64>().ok().zip(unit).map(|(number, (_, unit))| number * unit);

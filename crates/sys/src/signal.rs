@@ -88,3 +88,11 @@ pub fn undergo(number: i32) {
     send(std::process::id() as i32, number);
     Set::of(&[number]).mask(libc::SIG_UNBLOCK).block_only();
 }
+
+/// As [`undergo`], in a process where another thread waits to take the signal.
+pub fn undergo_in_thread(number: i32) {
+    ignore(number, false);
+    // SAFETY: takes no memory, and the default action runs no code of ours.
+    unsafe { libc::raise(number) };
+    Set::of(&[number]).mask(libc::SIG_UNBLOCK).block_only();
+}
