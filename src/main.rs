@@ -5,6 +5,7 @@ mod doctor;
 mod flows;
 mod log;
 mod ls;
+mod metrics;
 mod nice;
 mod output;
 mod policy;
@@ -15,6 +16,7 @@ mod serve;
 mod servers;
 mod stats;
 mod stop;
+mod top;
 mod upgrade;
 mod users;
 mod vif;
@@ -45,6 +47,7 @@ enum Command {
     Nice(nice::Options),
     Ls(ls::Options),
     Flows(flows::Options),
+    Top(top::Options),
     Stats(stats::Options),
     Log(log::Options),
     Profiles(profiles::Options),
@@ -83,6 +86,7 @@ fn main() -> ExitCode {
         Command::Nice(options) => done(nice::main(&options)),
         Command::Ls(options) => done(ls::main(&options)),
         Command::Flows(options) => done(flows::main(&options)),
+        Command::Top(options) => done(top::main(&options)),
         Command::Stats(options) => done(stats::main(&options)),
         Command::Log(options) => done(log::main(&options)),
         Command::Profiles(options) => done(profiles::main(&options)),
