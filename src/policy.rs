@@ -8,57 +8,57 @@ use std::path::Path;
 pub struct PolicyFlags {
     /// The most that may pass each way, or none
     #[arg(long, value_name = "R", value_parser = word("rate"), help_heading = "Policy", allow_hyphen_values = true)]
-    rate: Option<Policy>,
+    rate: Option<Box<Policy>>,
     /// The most that may be sent; overrides --rate
     #[arg(long, value_name = "R", value_parser = word("up"), help_heading = "Policy", allow_hyphen_values = true)]
-    up: Option<Policy>,
+    up: Option<Box<Policy>>,
     /// The most that may be received; overrides --rate
     #[arg(long, value_name = "R", value_parser = word("down"), help_heading = "Policy", allow_hyphen_values = true)]
-    down: Option<Policy>,
+    down: Option<Box<Policy>>,
     /// The rate that is guaranteed, or none
     #[arg(long, value_name = "R", value_parser = word("min"), help_heading = "Policy", allow_hyphen_values = true)]
-    min: Option<Policy>,
+    min: Option<Box<Policy>>,
     /// The share among siblings of equal priority, 1 at first
     #[arg(long, value_name = "N", value_parser = word("weight"), help_heading = "Policy", allow_hyphen_values = true)]
-    weight: Option<Policy>,
+    weight: Option<Box<Policy>>,
     /// A higher one goes first, 0 at first
     #[arg(long, value_name = "N", value_parser = word("priority"), help_heading = "Policy", allow_hyphen_values = true)]
-    priority: Option<Policy>,
+    priority: Option<Box<Policy>>,
     /// Give way to programs outside weir: slow down when the real link's round trip rises by T (15ms)
     #[arg(long, value_name = "T", value_parser = word("background"), help_heading = "Policy")]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = words::USUAL_BACKGROUND)]
-    background: Option<Policy>,
+    background: Option<Box<Policy>>,
     /// Stop giving way
     #[arg(long, overrides_with = "background", help_heading = "Policy")]
     no_background: bool,
     /// Cut the link: traffic waits (hold, the default), vanishes (drop) or is reset (refuse)
     #[arg(long, value_name = "hold|drop|refuse", value_parser = word("block"), help_heading = "Policy")]
     #[arg(num_args = 0..=1, require_equals = true, default_missing_value = words::USUAL_BLOCK)]
-    block: Option<Policy>,
+    block: Option<Box<Policy>>,
     /// Restore the link
     #[arg(long, overrides_with = "block", help_heading = "Policy")]
     no_block: bool,
     /// Delay each direction, so that 50ms adds 100 ms to a round trip; or UP,DOWN
     #[arg(long, value_name = "T", value_parser = word("delay"), help_heading = "Policy", allow_hyphen_values = true)]
-    delay: Option<Policy>,
+    delay: Option<Box<Policy>>,
     /// Vary the delay by this much; or UP,DOWN
     #[arg(long, value_name = "T", value_parser = word("jitter"), help_heading = "Policy", allow_hyphen_values = true)]
-    jitter: Option<Policy>,
+    jitter: Option<Box<Policy>>,
     /// Lose this share of the packets; or UP,DOWN
     #[arg(long, value_name = "P%", value_parser = word("loss"), help_heading = "Policy", allow_hyphen_values = true)]
-    loss: Option<Policy>,
+    loss: Option<Box<Policy>>,
     /// Deliver this share of the packets out of order; or UP,DOWN
     #[arg(long, value_name = "P%", value_parser = word("reorder"), help_heading = "Policy", allow_hyphen_values = true)]
-    reorder: Option<Policy>,
+    reorder: Option<Box<Policy>>,
     /// Make jitter, loss and reordering repeatable
     #[arg(long, value_name = "N", value_parser = word("seed"), help_heading = "Policy", allow_hyphen_values = true)]
-    seed: Option<Policy>,
+    seed: Option<Box<Policy>>,
     /// A drop-tail queue this deep (200ms, 100p), as on a bloated link, or none; needs a rate or a trace
     #[arg(long, value_name = "T|Np", value_parser = word("queue"), help_heading = "Policy", allow_hyphen_values = true)]
-    queue: Option<Policy>,
+    queue: Option<Box<Policy>>,
     /// A named link: 3g, 4g, dsl, satellite or none; other flags override it
     #[arg(long, value_name = "NAME", value_parser = word("profile"), help_heading = "Policy")]
-    profile: Option<Policy>,
+    profile: Option<Box<Policy>>,
     /// Deliver packets at the times of a Mahimahi trace; or UP,DOWN, or none
     #[arg(long, value_name = "FILE", help_heading = "Policy")]
     trace: Option<String>,
@@ -70,8 +70,8 @@ pub enum Direction {
     Down,
 }
 
-fn word(name: &'static str) -> impl Fn(&str) -> Result<Policy, String> + Clone {
-    move |text| words::parse(name, text, Path::new(""))
+fn word(name: &'static str) -> impl Fn(&str) -> Result<Box<Policy>, String> + Clone {
+    move |text| words::parse(name, text, Path::new("")).map(Box::new)
 }
 
 impl PolicyFlags {
@@ -98,7 +98,7 @@ impl PolicyFlags {
         parts.extend(self.no_background.then(|| word("background")("none")).transpose()?);
         parts.extend(self.no_block.then(|| word("block")("none")).transpose()?);
         parts.extend(self.trace.as_deref().map(word("trace")).transpose()?);
-        Ok(words::combine(parts))
+        Ok(words::combine(parts.into_iter().map(|part| *part)))
     }
 
     /// The policy for one direction, with the other left as it is.
