@@ -234,6 +234,9 @@ fn syntax(text: &str, error: &toml::de::Error) -> Mistake {
     let line = text[start..].lines().next().unwrap_or_default().trim_start();
     let fix = match (line.starts_with('['), line.contains(['"', '\''])) {
         _ if error.message().contains("duplicate") => "; give it once",
+        _ if line.contains(['\u{a0}', '“', '”', '‘', '’']) => {
+            "; retype the line's no-break spaces or curly quotes"
+        }
         (true, false) => "; write it like [vif.\"/bulk\"]",
         (false, false) => "; write it like rate = \"5mbit\"",
         (_, true) => "",
@@ -331,6 +334,7 @@ mod tests {
             ("[vif.'/a']\n  wieght = 2", "2:3", "did you mean weight?"),
             ("[vif.'/a']\ncolour = 2", "2:1", "the keys here are"),
             ("[vif.'/a']\nrate = 5mbit", "2:8", "rate = \"5mbit\""),
+            ("version =\u{a0}1", "1:10", "no-break spaces"),
             ("[vif.'/a']\nrate = 5", "2:8", "bits or bytes"),
             ("[vif.'/a']\nloss = 0.5", "2:8", "0.5%"),
             ("[vif.'/a']\ndelay = ['1ms']", "2:9", "no array"),
