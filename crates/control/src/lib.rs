@@ -1,16 +1,26 @@
 //! How one talks to a server: the control protocol, its client, and the settings
 //! that a server starts with.
 
+mod address;
 mod client;
+pub mod config;
+mod matching;
 pub mod policy;
 mod ports;
+pub mod profiles;
 pub mod protocol;
 mod publish;
 mod rate;
 pub mod registry;
 mod settings;
+mod text;
+mod trace;
+pub mod values;
+pub mod words;
 
+pub use address::Address;
 pub use client::{Client, Error};
+pub use matching::{Facts, Match};
 pub use policy::{Block, Policy, Queue, Trace, Way};
 pub use ports::Ports;
 pub use publish::{Publish, Transport};
