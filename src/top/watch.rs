@@ -66,7 +66,9 @@ impl Watchers {
 
     pub fn order(&self, socket: &Path, change: VifChange) {
         // If the thread has ended, the news of that is on its way.
-        let _ = self.orders.get(socket).map(|orders| orders.send(change));
+        if let Some(orders) = self.orders.get(socket) {
+            let _ = orders.send(change);
+        }
     }
 }
 

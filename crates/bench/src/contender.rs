@@ -48,11 +48,16 @@ impl Contender {
 
     /// Passes `--rate` to weir. The others have no such thing.
     pub fn limited_to(&self, rate: &str) -> Self {
-        let mut limited = self.clone();
-        if let Launcher::Weir { flags, .. } = &mut limited.launcher {
-            flags.extend(["--rate".into(), rate.into()]);
+        self.with(&format!("--rate {rate}"))
+    }
+
+    /// Passes these words to `weir run`.
+    pub fn with(&self, words: &str) -> Self {
+        let mut changed = self.clone();
+        if let Launcher::Weir { flags, .. } = &mut changed.launcher {
+            flags.extend(words.split_whitespace().map(String::from));
         }
-        limited
+        changed
     }
 
     /// Where the lab has the binary, if this is weir.

@@ -7,9 +7,12 @@
 mod agent;
 mod clock;
 mod contender;
+mod duel;
+mod findings;
 mod machine;
 mod markdown;
 mod options;
+mod plot;
 mod rounds;
 mod sections;
 mod session;
@@ -18,6 +21,7 @@ mod stats;
 mod testbed;
 mod timeline;
 mod tools;
+mod transfer;
 mod verdict;
 mod workload;
 
@@ -63,6 +67,16 @@ fn benchmark(options: &Options) -> Result<()> {
             Section::Rate => ("rate", sections::rate::run(&field, options)?),
             Section::Memory => ("memory", sections::memory::run(&field, options)?),
             Section::Recovery => ("recovery", sections::recovery::run(&field, options)?),
+            Section::Shares => ("shares", sections::shares::run(&field)),
+            Section::Example => ("example", sections::example::run(&field, options)?),
+            Section::Priority => ("priority", sections::priority::run(&field)),
+            Section::Background => ("background", sections::background::run(&field)),
+            Section::Delay => ("delay", sections::delay::run(&field)),
+            Section::Depth => ("depth", sections::depth::run(&field, options)),
+            Section::Breadth => ("breadth", sections::breadth::run(&field, options)),
+            Section::Control => ("control", sections::control::run(&field)),
+            Section::Limiters => ("limiters", sections::limiters::run(&field)),
+            Section::Impaired => ("impaired", sections::impaired::run(&field)),
         };
         json[name] = report.json;
         save(options, &json)?;

@@ -5,6 +5,8 @@ use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
+const PLOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/shares.svg");
+
 const EXAMPLES: &str = "\
 Examples:
   scripts/bench --json all.json
@@ -50,6 +52,26 @@ pub enum Section {
     Memory,
     /// The pause after the worker is killed
     Recovery,
+    /// Shares against weights and minimums
+    Shares,
+    /// The tree of examples/shares over time, with a plot
+    Example,
+    /// The round trip of a priority flow on a saturated root
+    Priority,
+    /// The round trip of an outside flow beside --background
+    Background,
+    /// How closely --delay is kept
+    Delay,
+    /// What a deep tree costs
+    Depth,
+    /// What many VIFs cost
+    Breadth,
+    /// The time of a control call
+    Control,
+    /// A rate's accuracy beside trickle and HTB
+    Limiters,
+    /// Goodput under delay and loss
+    Impaired,
 }
 
 #[derive(Args)]
@@ -60,10 +82,10 @@ pub struct Options {
     /// Only these workloads, in speed and remedies
     #[arg(long, value_name = "WORKLOAD", value_delimiter = ',')]
     pub only: Vec<Workload>,
-    /// Rounds in speed, remedies and recovery
+    /// Rounds in speed, remedies, recovery, depth and breadth
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = value_parser!(u16).range(1..=100))]
     pub rounds: u16,
-    /// The length of one run in speed and remedies
+    /// The length of one run in speed, remedies, depth and breadth
     #[arg(long, value_name = "S", default_value_t = 2, value_parser = value_parser!(u32).range(1..=60))]
     pub seconds: u32,
     /// A binary to measure; later ones are compared with the first [default: weir beside this program]
@@ -81,9 +103,12 @@ pub struct Options {
     /// Only these rates, in rate
     #[arg(long, value_name = "RATE", value_delimiter = ',', value_parser = crate::sections::rate::names())]
     pub rates: Vec<String>,
-    /// The large number of connections, in memory and recovery
+    /// The large number of connections, in memory, recovery and breadth
     #[arg(long, value_name = "N", default_value_t = 10_000, value_parser = value_parser!(u16).range(1..=25_000))]
     pub connections: u16,
+    /// Where example writes its plot [default: docs/shares.svg]
+    #[arg(long, value_name = "FILE", default_value = PLOT, hide_default_value = true)]
+    pub plot: PathBuf,
     /// Also write every figure to this file
     #[arg(long, value_name = "FILE")]
     pub json: Option<PathBuf>,

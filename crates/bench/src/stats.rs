@@ -24,6 +24,13 @@ impl Summary {
     }
 }
 
+/// The lowest value that at least this percentage of the values do not exceed.
+pub fn percentile(values: impl IntoIterator<Item = f64>, percent: usize) -> Option<f64> {
+    let mut sorted: Vec<f64> = values.into_iter().collect();
+    sorted.sort_by(f64::total_cmp);
+    sorted.get((sorted.len() * percent).div_ceil(100).checked_sub(1)?).copied()
+}
+
 /// `a / b` for each round that both finished.
 pub fn ratios(a: &[Option<f64>], b: &[Option<f64>]) -> Vec<f64> {
     a.iter().zip(b).filter_map(|(a, b)| Some((*a)? / (*b)?)).collect()
@@ -49,6 +56,13 @@ mod tests {
         assert_eq!((odd.min, odd.median, odd.max), (1.0, 2.0, 9.0));
         assert_eq!(Summary::of([4.0, 1.0, 2.0, 9.0]).unwrap().median, 3.0);
         assert_eq!(Summary::of([f64::NAN, f64::INFINITY]), None);
+    }
+
+    #[test]
+    fn the_99th_percentile_leaves_out_one_in_a_hundred() {
+        assert_eq!(percentile((1..=200).rev().map(f64::from), 99), Some(198.0));
+        assert_eq!(percentile([1.0, 2.0], 99), Some(2.0));
+        assert_eq!(percentile([], 99), None);
     }
 
     #[test]

@@ -2,17 +2,18 @@
 
 use crate::agent::Request;
 use crate::agent::processes::Process;
+use crate::agent::programs::last_line;
 use crate::agent::services::Service;
 use crate::contender::{Contender, Field};
 use crate::session::Session;
-use anyhow::{Context, Result};
-use netweir_lab::{BIN, FAR_V4, Lab};
+use anyhow::{Context, Result, ensure};
+use netweir_lab::{BIN, FAR_V4, Lab, Process as Child};
 use std::fs;
 use std::net::SocketAddr;
 use std::path::Path;
 use std::time::Duration;
 
-/// A lab serves one run, so one port will do.
+/// The far host's server has this port, and transfers take those after it.
 const PORT: u16 = 5001;
 
 /// Where the far host's server listens.
@@ -35,8 +36,9 @@ pub struct Testbed {
     pub far: Session,
     /// An agent on the host as root, outside every contender.
     pub observer: Session,
+    last_port: u16,
     /// Last, so that the agents can end in order first.
-    lab: Lab,
+    pub lab: Lab,
 }
 
 impl Testbed {
@@ -57,7 +59,7 @@ impl Testbed {
             command.arg("agent");
             Session::start(command)
         });
-        Ok(Self { far: far?, observer: observer?, lab })
+        Ok(Self { far: far?, observer: observer?, last_port: PORT, lab })
     }
 
     /// Starts an agent as the contender's guest, run by the ordinary user.
@@ -73,6 +75,25 @@ impl Testbed {
         let address = server_address();
         self.far.tell(Request::Serve { service, address })?;
         Ok(address)
+    }
+
+    /// Starts another agent on the far host, and gives it an address of its own to listen at.
+    pub fn another_far(&mut self) -> Result<(Session, SocketAddr)> {
+        let mut command = self.lab.far(bench_path());
+        command.arg("agent");
+        self.last_port += 1;
+        Ok((Session::start(command)?, SocketAddr::new(server_address().ip(), self.last_port)))
+    }
+
+    /// Runs shell lines as the ordinary user, with this contender as `weir`.
+    pub fn script(&self, weir: &Contender, lines: &str) -> Result<()> {
+        let directory =
+            weir.weir_program().and_then(|program| Path::new(program).parent()).context("it is not weir")?;
+        let mut shell = self.lab.host("sh");
+        shell.args(["-ec", &format!("PATH={}:$PATH\n{lines}", directory.display())]).envs(weir.env.iter().cloned());
+        let outcome = Child::run(&mut shell)?;
+        ensure!(outcome.status.success(), "{}", last_line(&outcome.stderr));
+        Ok(())
     }
 
     pub fn processes(&mut self) -> Result<Vec<Process>> {

@@ -27,7 +27,7 @@ impl Timeline {
         if bytes <= 0.0 {
             return;
         }
-        let total_bytes = self.arrivals.last().map_or(0.0, |last| last.total_bytes) + bytes;
+        let total_bytes = self.bytes() + bytes;
         let arrival = Arrival { at, total_bytes };
         match self.arrivals.last_mut() {
             Some(last) if at - self.last_began < RESOLUTION => *last = arrival,
@@ -36,6 +36,10 @@ impl Timeline {
                 self.last_began = at;
             }
         }
+    }
+
+    pub fn bytes(&self) -> f64 {
+        self.arrivals.last().map_or(0.0, |last| last.total_bytes)
     }
 
     fn between(&self, from: f64, to: f64) -> &[Arrival] {

@@ -52,6 +52,11 @@ impl Verdict {
         }
     }
 
+    /// Judges a claim that one thing costs less than `bound` times another.
+    pub fn of_cost(ratio: f64, bound: f64, noise: f64) -> Self {
+        if distance(ratio / bound) < noise { Self::Unresolved } else { Self::of_bound(ratio < bound) }
+    }
+
     pub fn text(self) -> &'static str {
         match self {
             Self::Met => "met",
@@ -82,6 +87,12 @@ mod tests {
     fn either_side_of_the_bound_is_unresolved_inside_the_noise() {
         assert_eq!(judge(1.12, 0.9), Verdict::Unresolved);
         assert_eq!(judge(1.08, 0.9), Verdict::Unresolved);
+    }
+
+    #[test]
+    fn a_cost_is_judged_only_outside_the_noise() {
+        let verdicts = [1.0, 1.02, 1.04, 1.06].map(|ratio| Verdict::of_cost(ratio, 1.03, 0.02));
+        assert_eq!(verdicts, [Verdict::Met, Verdict::Unresolved, Verdict::Unresolved, Verdict::Missed]);
     }
 
     #[test]

@@ -61,6 +61,22 @@ impl Lab {
         Ok(lab)
     }
 
+    /// Gives each direction of a delayed link a rate, and a drop-tail queue of so many bytes.
+    ///
+    /// Called again, it changes them and keeps what is queued. Both count whole Ethernet frames.
+    pub fn narrow(&self, bits_per_second: u64, queue_bytes: u64) -> io::Result<()> {
+        if self.delay.is_none() {
+            return Err(io::Error::other("cannot narrow a plain veth; make the lab with `with_round_trip`"));
+        }
+        // A millisecond's worth, and at least two frames. Offloaded frames that are larger are split.
+        let burst = (bits_per_second / 8000).max(3100);
+        let shape = format!("root tbf rate {bits_per_second}bit burst {burst} limit {queue_bytes}");
+        let script = format!("tc qdisc replace dev to-host {shape}; tc qdisc replace dev to-far {shape}");
+        let outcome = Process::run(self.root_in(Some("wire"), "sh").args(["-ec", &script]))?;
+        let why = |error| io::Error::other(format!("cannot narrow the link; it needs the kernel's tbf: {error}"));
+        outcome.succeeded().map(drop).map_err(why)
+    }
+
     fn start(link: &str) -> io::Result<Self> {
         let real_root = rustix::process::geteuid().is_root();
         let mut unshare = Command::new("unshare");

@@ -56,3 +56,22 @@ fn a_delayed_link_takes_its_round_trip() -> io::Result<()> {
     }
     Ok(())
 }
+
+#[test]
+fn a_narrowed_link_takes_its_time_and_drops_what_its_queue_cannot_hold() -> io::Result<()> {
+    let lab = Lab::with_round_trip(Duration::from_millis(2))?;
+    if let Err(error) = lab.narrow(1_000_000_000, 100_000) {
+        assert!(error.to_string().contains("kind is unknown"), "{error}");
+        netweir_lab::skip("the kernel's tbf");
+        return Ok(());
+    }
+    let ping = || Process::run(lab.host("ping").args(["-c1", "-s30000", "-W2", FAR_V4]));
+    lab.narrow(2_000_000, 100_000)?;
+    let report = ping()?.succeeded()?.stdout;
+    let time = report.split_once("time=").and_then(|(_, rest)| rest.split(' ').next()?.parse::<f64>().ok());
+    // Each way, all but the burst waits for the rate.
+    assert!(time.is_some_and(|ms| ms >= 2.0 * 26_900.0 * 8.0 / 2000.0), "{report}");
+    lab.narrow(100_000, 5000)?;
+    assert!(ping()?.stdout.contains(" 0 received"));
+    Ok(())
+}

@@ -1,6 +1,7 @@
 //! A set of TCP connections that are loaded together, from one thread.
 
 use crate::clock;
+use crate::stats::Summary;
 use crate::timeline::Timeline;
 use anyhow::{Context, Result, ensure};
 use rustix::buffer::spare_capacity;
@@ -10,7 +11,7 @@ use std::borrow::Borrow;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::ops::ControlFlow;
-use std::os::fd::OwnedFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
@@ -110,6 +111,21 @@ impl Connections {
     /// A few at a time, so that no queue on the way overflows.
     pub fn touch(&self, until: f64) -> Result<()> {
         self.streams.chunks(BATCH).try_for_each(|group| echo(group, &poller(group, EventFlags::IN)?, until))
+    }
+
+    pub fn ping_pong(&self, until: f64) -> Result<f64> {
+        let first = self.streams.get(..1).context("there is no connection")?;
+        let poller = poller(first, EventFlags::IN)?;
+        let mut times = Vec::new();
+        while let Some(start) = Some(clock::now()).filter(|now| *now < until) {
+            echo(first, &poller, until + CONNECT_PATIENCE.as_secs_f64())?;
+            times.push(clock::now() - start);
+        }
+        Ok(Summary::of(times).context("there was no time for a round trip")?.median)
+    }
+
+    pub fn descriptors(&self) -> Vec<i32> {
+        self.streams.iter().map(AsRawFd::as_raw_fd).collect()
     }
 
     /// The kill is sent from here so that no other process's latency is in the figure.

@@ -29,6 +29,22 @@ pub enum Transport {
     Udp,
 }
 
+impl Direction {
+    pub const BOTH: [Self; 2] = [Self::Up, Self::Down];
+
+    pub fn name(self) -> &'static str {
+        if self == Self::Up { "up" } else { "down" }
+    }
+}
+
+impl Transport {
+    pub const BOTH: [Self; 2] = [Self::Tcp, Self::Udp];
+
+    pub fn name(self) -> &'static str {
+        if self == Self::Tcp { "TCP" } else { "UDP" }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 struct Counters {
     bytes: f64,

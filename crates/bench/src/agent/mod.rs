@@ -5,9 +5,11 @@
 //! with its input, and every request is bounded in time. Times are those of [`crate::clock`].
 
 mod connections;
+mod control;
 mod datagrams;
 pub mod echo;
 pub mod link;
+pub mod probes;
 pub mod processes;
 pub mod programs;
 pub mod services;
@@ -105,6 +107,23 @@ pub enum Request {
         transport: link::Transport,
         until: f64,
     },
+    /// Sends a probe to an echo server every `gap` seconds. Answers with their round trips.
+    Probe {
+        server: SocketAddr,
+        transport: link::Transport,
+        gap: f64,
+        until: f64,
+    },
+    /// Has a byte echoed over and over on the first connection. Answers with the median seconds.
+    PingPong {
+        until: f64,
+    },
+    /// Answers with this agent's pid, and the descriptors of its connections.
+    Descriptors,
+    /// Makes these calls on one connection to the shared server. Answers with the seconds of each.
+    Control {
+        calls: Vec<netweir_control::protocol::Request>,
+    },
     /// Answers with every other process in the lab.
     Processes,
 }
@@ -156,6 +175,10 @@ impl Agent {
             Request::SendDatagrams { bits_per_second, until } => to_value(datagrams.send(bits_per_second, until)?),
             Request::ReceiveDatagrams { until } => to_value(datagrams.receive(until)?),
             Request::WatchLink { direction, transport, until } => to_value(link::watch(direction, transport, until)?),
+            Request::Probe { server, transport, gap, until } => to_value(probes::run(server, transport, gap, until)?),
+            Request::PingPong { until } => to_value(connections.ping_pong(until)?),
+            Request::Descriptors => to_value((std::process::id(), connections.descriptors())),
+            Request::Control { calls } => to_value(control::time(calls)?),
             Request::Processes => to_value(processes::list()?),
         }?)
     }

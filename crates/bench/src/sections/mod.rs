@@ -1,9 +1,19 @@
 //! One module for each part of the report.
 
+pub mod background;
+pub mod breadth;
+pub mod control;
+pub mod delay;
+pub mod depth;
+pub mod example;
+pub mod impaired;
+pub mod limiters;
 pub mod memory;
+pub mod priority;
 pub mod rate;
 pub mod recovery;
 pub mod remedies;
+pub mod shares;
 pub mod speed;
 
 /// A section's results, for people and for programs.

@@ -17,8 +17,8 @@ use serde_json::json;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-const GOODPUT_PERCENT: RangeInclusive<f64> = 94.0..=101.0;
-const MOST_LINK_PERCENT: f64 = 105.0;
+pub const GOODPUT_PERCENT: RangeInclusive<f64> = 94.0..=101.0;
+pub const MOST_LINK_PERCENT: f64 = 105.0;
 /// Seconds that are left out: a connection's first window cannot be slowed.
 const RAMP: f64 = 1.0;
 const SETUP_LIMIT: f64 = 20.0;

@@ -1,0 +1,130 @@
+//! What many VIFs cost for each packet.
+
+use super::Report;
+use crate::agent::link::Direction;
+use crate::agent::processes::cpu_between;
+use crate::agent::services::Service;
+use crate::agent::{DATAGRAM_PAYLOAD, Request};
+use crate::clock;
+use crate::contender::Field;
+use crate::duel::{Duel, Rounds};
+use crate::findings::Findings;
+use crate::options::Options;
+use crate::session::Session;
+use crate::testbed::Testbed;
+use crate::timeline::Timeline;
+use crate::transfer::Transfer;
+use anyhow::{Result, anyhow, ensure};
+use netweir_control::protocol::{Request as Call, VifChange};
+use netweir_control::{Policy, Way};
+
+pub const FEW: usize = 10;
+pub const MANY: usize = 10_000;
+/// What counts as the same.
+const MOST_COST: f64 = 1.05;
+const TURN: f64 = 0.2;
+const DATAGRAM_BITS: f64 = 200e6;
+const LIMIT: f64 = 40.0;
+
+/// A change of a VIF's rate, both ways.
+pub fn rate_of(vif: usize, bits: u64) -> VifChange {
+    let way = Way { rate: Some(bits), ..Way::default() };
+    VifChange { path: format!("/v{vif}"), policy: Policy { up: way.clone(), down: way }, ..VifChange::default() }
+}
+
+/// A server with so many VIFs below its root, and an agent outside it. All rates are too high to bind.
+pub fn tree(field: &Field, vifs: usize) -> Result<(Testbed, Session)> {
+    let testbed = Testbed::new(field)?;
+    testbed.script(&field.weirs[0], "weir vif set / --rate 500gbit")?;
+    let mut user = testbed.guest(&crate::contender::Contender::native())?;
+    let calls = (0..vifs).map(|vif| Call::AddVif(rate_of(vif, 500_000_000_000))).collect();
+    user.ask::<Vec<f64>>(Request::Control { calls })?;
+    Ok((testbed, user))
+}
+
+/// One server with all its loads.
+struct Side {
+    transfer: Transfer,
+    datagrams: (Session, Session),
+    crowd: Session,
+    connections: usize,
+    testbed: Testbed,
+}
+
+/// Does some work, and gives the units of it that a second of CPU time is divided by.
+type Work = fn(&mut Side) -> Result<f64>;
+
+const WORKLOADS: [(&str, Work); 3] = [
+    ("TCP down in one VIF, ms a GB", Side::download),
+    ("UDP up in one VIF, µs a packet", Side::send_datagrams),
+    ("a byte echoed in every VIF, µs each", Side::echo),
+];
+
+pub fn run(field: &Field, options: &Options) -> Report {
+    let mut findings = Findings::new(&["workload", &format!("{FEW} VIFs"), &format!("{MANY} VIFs"), "cost", "noise"]);
+    let open = |vifs| Side::open(field, vifs, options.connections.into());
+    let mut sides = open(FEW).and_then(|few| Ok([few, open(FEW)?, open(MANY)?]));
+    for (name, work) in WORKLOADS {
+        let duel = sides.as_mut().map_err(|error| anyhow!("{error:#}")).and_then(|sides| measure(sides, work, options));
+        findings.add(&[name], duel, |duel| duel.judge(MOST_COST));
+    }
+    let method = format!(
+        "The CPU time of a server's processes, with {FEW} and with {MANY} VIFs below its root, each with a rate that is never\n\
+         reached. Each server has {} connections, spread evenly over its VIFs. The servers take turns, in {} rounds.\n\
+         The cost is the median of each round's ratio; its target is under {MOST_COST}. Noise is how far two servers of {FEW} differ.",
+        options.connections, options.rounds,
+    );
+    findings.report("Many VIFs", &method)
+}
+
+fn measure(sides: &mut [Side; 3], work: Work, options: &Options) -> Result<Duel> {
+    let mut rounds = Rounds::default();
+    for _ in 0..options.rounds {
+        rounds.play(sides, options.seconds, |side| {
+            let before = side.testbed.processes()?;
+            let units = work(side)?;
+            let mut after = side.testbed.processes()?;
+            after.retain(|process| !process.is_load);
+            Ok(cpu_between(&before, &after) / units)
+        })?;
+    }
+    rounds.duel(true)
+}
+
+impl Side {
+    fn open(field: &Field, vifs: usize, count: usize) -> Result<Side> {
+        let (mut testbed, mut user) = tree(field, vifs)?;
+        let weir = field.weirs[0].with(&format!("--vif /v{}", vifs - 1));
+        let (server, until) = (testbed.serve(Service::Echo)?, clock::now() + LIMIT);
+        let mut crowd = testbed.guest(&field.weirs[0].with("--vif /"))?;
+        let opened: usize = crowd.ask(Request::Connect { server, count, until })?;
+        ensure!(opened == count, "only {opened} of {count} connections opened");
+        let (pid, descriptors): (i32, Vec<i32>) = crowd.ask(Request::Descriptors)?;
+        let attach = |(fd, vif)| Call::Move { pid: Some(pid), fd: Some(fd), path: format!("/v{vif}") };
+        let calls = descriptors.into_iter().zip((0..vifs).cycle()).map(attach).collect();
+        user.ask::<Vec<f64>>(Request::Control { calls })?;
+
+        let transfer = Transfer::open(&mut testbed, &weir, Direction::Down, 1)?;
+        let ((mut far, address), mut guest) = (testbed.another_far()?, testbed.guest(&weir)?);
+        far.tell(Request::Bind { address })?;
+        guest.tell(Request::Greet { server: address })?;
+        far.tell(Request::AwaitGreeting { until: clock::now() + LIMIT })?;
+        Ok(Side { transfer, datagrams: (guest, far), crowd, connections: count, testbed })
+    }
+
+    fn download(&mut self) -> Result<f64> {
+        Ok(self.transfer.run(clock::now() + TURN)?.bytes() / 1e9 / 1e3)
+    }
+
+    fn send_datagrams(&mut self) -> Result<f64> {
+        let ((guest, far), until) = (&mut self.datagrams, clock::now() + TURN);
+        far.begin(Request::ReceiveDatagrams { until })?;
+        guest.tell(Request::SendDatagrams { bits_per_second: DATAGRAM_BITS, until })?;
+        Ok(far.answer::<Timeline>()?.bytes() / DATAGRAM_PAYLOAD as f64 / 1e6)
+    }
+
+    fn echo(&mut self) -> Result<f64> {
+        self.crowd.tell(Request::Touch { until: clock::now() + LIMIT })?;
+        Ok(self.connections as f64 / 1e6)
+    }
+}
