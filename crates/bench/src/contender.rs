@@ -23,7 +23,12 @@ enum Launcher {
     Native,
     Pasta(String),
     Slirp,
-    Weir { program: String, flags: Vec<String> },
+    /// With its rate in KiB a second.
+    Trickle(String),
+    Weir {
+        program: String,
+        flags: Vec<String>,
+    },
 }
 
 impl Contender {
@@ -33,6 +38,10 @@ impl Contender {
 
     pub fn native() -> Self {
         Self::new("native", Launcher::Native)
+    }
+
+    pub fn trickle(bits_per_second: f64) -> Self {
+        Self::new("trickle", Launcher::Trickle(format!("{:.0}", bits_per_second / 8.0 / 1024.0)))
     }
 
     /// The same contender once more, to show the noise.
@@ -77,6 +86,7 @@ impl Contender {
                 [program.as_str()].into_iter().chain(PASTA_FLAGS.split(' ')).chain(["--mtu", PEER_MTU, "--"]).collect()
             }
             Launcher::Slirp => vec![&bench, "slirp", PEER_MTU, "--"],
+            Launcher::Trickle(rate) => vec!["trickle", "-s", "-u", rate, "-d", rate],
             Launcher::Weir { program, flags } => {
                 [program, "run"].into_iter().chain(flags.iter().map(String::as_str)).chain(["--"]).collect()
             }

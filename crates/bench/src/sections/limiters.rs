@@ -1,18 +1,20 @@
-//! A rate's accuracy under `weir`, trickle and tc's HTB, with the same iperf3 as the load.
+//! A rate's accuracy under `weir`, trickle and tc's HTB.
+//!
+//! The client is in C: trickle does not see a socket that is made with `SOCK_CLOEXEC`, as Rust's and
+//! Python's are, and it breaks the `select` of iperf3's downloads.
 
 use super::Report;
 use super::rate::{GOODPUT_PERCENT, MOST_LINK_PERCENT};
 use crate::agent::Request;
 use crate::agent::link::{Direction, Transport};
 use crate::agent::programs::last_line;
-use crate::agent::services::Service;
+use crate::clock;
 use crate::contender::{Contender, Field};
 use crate::findings::Findings;
-use crate::testbed::Testbed;
+use crate::testbed::{Testbed, server_address};
 use crate::timeline::Timeline;
 use crate::transfer::at_once;
 use crate::verdict::Verdict;
-use crate::{clock, tools};
 use anyhow::{Context, Result, ensure};
 use netweir_lab::Process;
 use serde::Serialize;
@@ -20,7 +22,7 @@ use serde::Serialize;
 const MBIT: [u32; 3] = [1, 8, 100];
 const RAMP: f64 = 2.0;
 const SECONDS: f64 = 8.0;
-const GRACE: f64 = 15.0;
+const GRACE: f64 = 5.0;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Limiter {
@@ -58,7 +60,7 @@ pub fn run(field: &Field) -> Report {
         }
     }
     let method = format!(
-        "One iperf3 connection for {SECONDS} s, after {RAMP} s that are left out, in percent of the rate. All three are judged by\n\
+        "One blocking TCP socket, 16 KiB a call, for {SECONDS} s, after {RAMP} s that are left out, in percent of the rate. All three are judged by\n\
          weir's targets: goodput of {}-{} %, and at most {MOST_LINK_PERCENT} % on the link in any second. A perfect limiter's goodput is\n\
          96.5 % if it counts IP bytes (weir), 95.6 % if Ethernet frames (HTB), and 100 % if payload (trickle). HTB needs root,\n\
          and an ifb device for downloads. trickle and HTB have their default settings.",
@@ -90,31 +92,43 @@ fn shape_with_htb(testbed: &Testbed, mbit: u32, direction: Direction) -> Result<
 
 fn measure(field: &Field, limiter: Limiter, mbit: u32, direction: Direction) -> Result<Figures> {
     let (mut testbed, bits) = (Testbed::new(field)?, f64::from(mbit) * 1e6);
-    let (mut contender, mut wrapper) = (Contender::native(), String::new());
-    match limiter {
-        Limiter::Weir => contender = field.weirs[0].limited_to(&format!("{mbit}mbit")),
-        Limiter::Trickle => wrapper = format!("trickle -s -u {0:.0} -d {0:.0}", bits / 8.0 / 1024.0),
-        Limiter::Htb => shape_with_htb(&testbed, mbit, direction)?,
-    }
-    let server = testbed.serve(Service::Iperf3)?;
-    let mut guest = testbed.guest(&contender)?;
-    let reverse = if direction == Direction::Down { "-R" } else { "" };
-    let command = format!(
-        "{wrapper} iperf3 -c {} -p {} -O {RAMP} -t {SECONDS} -i 0 --json {reverse}",
-        server.ip(),
-        server.port()
-    );
+    let contender = match limiter {
+        Limiter::Weir => field.weirs[0].limited_to(&format!("{mbit}mbit")),
+        Limiter::Trickle => Contender::trickle(bits),
+        Limiter::Htb => shape_with_htb(&testbed, mbit, direction).map(|()| Contender::native())?,
+    };
+    let server = server_address();
+    std::fs::write(testbed.lab.path("blocking.c"), include_str!("blocking.c"))?;
+    Process::run(testbed.lab.host("cc").args(["-o", "blocking", "blocking.c"]))?.succeeded()?;
+    let mut guest = testbed.guest(&Contender::native())?;
+    testbed.far.tell(Request::Listen { address: server })?;
 
     let from = clock::now() + RAMP;
     let until = from + SECONDS;
+    let [ip, port, end] = [server.ip().to_string(), server.port().to_string(), until.to_string()];
+    let argv = contender.wrap(&["./blocking", &ip, &port, direction.name(), &end]);
+    guest.begin(Request::Run { argv, limit: RAMP + SECONDS + GRACE })?;
     testbed.observer.begin(Request::WatchLink { direction, transport: Transport::Tcp, until })?;
-    let argv = command.split_whitespace().map(String::from).collect();
-    let output: Option<String> = guest.ask(Request::Run { argv, limit: RAMP + SECONDS + GRACE })?;
+    let accepted = testbed.far.tell(Request::Accept { count: 1, until: from });
+    let received: Timeline = match (accepted, direction) {
+        (Err(error), _) => return Err(guest.answer::<Option<String>>().err().unwrap_or(error)),
+        (_, Direction::Up) => testbed.far.ask(Request::Receive { until })?,
+        (_, Direction::Down) => {
+            testbed.far.begin(Request::Send { until: until + GRACE })?;
+            reads(&guest.answer::<Option<String>>()?.context("the client did not end")?)
+        }
+    };
     let link: Timeline = testbed.observer.answer()?;
-    let reading = tools::iperf3(&output.context("iperf3 did not end")?)?.context("the transfer stalled")?;
     Ok(Figures {
-        goodput: 100.0 * reading.value * 1e9 / bits,
+        goodput: 100.0 * received.mean_rate(from, until) / bits,
         link_mean: 100.0 * link.mean_rate(from, until) / bits,
         link_worst_second: 100.0 * link.peak_rate(from, until, 1.0) / bits,
     })
+}
+
+fn reads(output: &str) -> Timeline {
+    let mut timeline = Timeline::default();
+    let numbers: Vec<f64> = output.split_whitespace().flat_map(str::parse).collect();
+    numbers.as_chunks().0.iter().for_each(|&[at, bytes]| timeline.record(at, bytes));
+    timeline
 }
