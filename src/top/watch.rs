@@ -75,6 +75,7 @@ impl Watchers {
 /// Returns when the server has gone.
 fn watch(socket: &Path, interval: Duration, orders: &Receiver<VifChange>, tell: impl Fn(News)) {
     let Ok(client) = Client::open(socket) else { return };
+    let mut name = String::new();
     let mut due = Instant::now();
     // The second reading comes early, since there are no rates before it.
     let mut pause = interval.min(Duration::from_millis(250));
@@ -83,11 +84,15 @@ fn watch(socket: &Path, interval: Duration, orders: &Receiver<VifChange>, tell: 
             Err(RecvTimeoutError::Disconnected) => return,
             first => first.ok(),
         };
-        let apply = |change| client.ask(Request::SetVif(change)).map_err(|error| error.to_string());
+        let apply = |change: VifChange| {
+            // A private server lists its VIFs as `NAME:/a`.
+            let path = change.path.strip_prefix(&format!("{name}:")).unwrap_or(&change.path).into();
+            client.ask(Request::SetVif(VifChange { path, ..change })).map_err(|error| error.to_string())
+        };
         let answers: Vec<_> = first.into_iter().chain(orders.try_iter()).map(apply).collect();
         let start = Instant::now();
         let regular = start >= due;
-        let snapshot = snapshot(&client, regular);
+        let snapshot = snapshot(&client, regular, &mut name);
         if regular {
             // However large the tree, the server spends at most half of its time on us.
             let effort = if snapshot.is_ok() { start.elapsed() } else { Duration::ZERO };
@@ -102,12 +107,13 @@ fn watch(socket: &Path, interval: Duration, orders: &Receiver<VifChange>, tell: 
     }
 }
 
-fn snapshot(client: &Client, regular: bool) -> Result<Snapshot, Error> {
-    let Server { restarts, guests, .. } = match client.ask(Request::Status) {
+fn snapshot(client: &Client, regular: bool, server_name: &mut String) -> Result<Snapshot, Error> {
+    let Server { name, restarts, guests, .. } = match client.ask(Request::Status) {
         // From inside a guest, the other servers are none of our business.
         Err(Error::Refused(_)) => return Err(Error::Gone),
         other => other?,
     };
+    *server_name = name;
     let time = Instant::now();
     let vifs = client.ask(Request::Vifs { path: None })?;
     let flows = client.ask(Request::Flows { path: None })?;
