@@ -5,6 +5,7 @@ Each line of input names a method of `Peer` and its arguments. The answer is one
 "ok", a value, or the name of the errno. Steps act on the socket that was opened last.
 """
 
+import contextlib
 import errno
 import fcntl
 import os
@@ -61,6 +62,10 @@ def describe(error):
     return errno.errorcode.get(error.errno, "no answer")
 
 
+def in_background(work, *arguments):
+    threading.Thread(target=work, args=arguments, daemon=True).start()
+
+
 def read_exactly(stream, length):
     data = b""
     while len(data) < length and (more := stream.recv(length - len(data))):
@@ -89,6 +94,7 @@ class Peer:
         self.crowd = []
         self.sender = None
         self.ancillary = []
+        self.arrived = []
 
     def _open(self, address, kind, options=()):
         self.socket = socket.socket(AF_INET6 if ":" in address else AF_INET, kind)
@@ -120,6 +126,23 @@ class Peer:
 
     def recv(self):
         return self.socket.recv(CHUNK).decode() or "EOF"
+
+    def hears_within(self, seconds):
+        return "something" if select.select([self.socket], [], [], float(seconds))[0] else "nothing"
+
+    def echo_messages(self, count):
+        for _ in range(int(count)):
+            self.socket.send(self.socket.recv(CHUNK))
+
+    def round_trips(self, count):
+        """In milliseconds, against `echo_messages`."""
+        times = []
+        for _ in range(int(count)):
+            start = time.monotonic()
+            self.socket.send(b"x")
+            self.socket.recv(1)
+            times.append((time.monotonic() - start) * 1000)
+        return times
 
     def close(self):
         """Closes every socket."""
@@ -216,6 +239,35 @@ class Peer:
     def echo(self):
         while data := self.socket.recv(CHUNK):
             self.socket.sendall(data)
+
+    def echo_service(self, address, port):
+        """Echoes TCP and UDP on this port from now on, in the background."""
+        self.listen(address, port)
+        self.udp(address, port)
+        listener, datagrams = self.listener, self.socket
+        listener.settimeout(None)
+        datagrams.settimeout(None)
+
+        def echo_stream(stream):
+            with stream, contextlib.suppress(OSError):
+                while data := stream.recv(CHUNK):
+                    stream.sendall(data)
+
+        def accept():
+            while True:
+                in_background(echo_stream, listener.accept()[0])
+
+        def echo_datagrams():
+            while True:
+                datagrams.sendto(*datagrams.recvfrom(CHUNK))
+
+        in_background(accept)
+        in_background(echo_datagrams)
+
+    def pour_and_drain(self, total):
+        """Against an echo."""
+        in_background(lambda: (self.pour(total), self.shutdown()))
+        return self.drain()
 
     def try_write_sizes(self):
         """Each write must come back before the next is made, so none can push another."""
@@ -359,6 +411,19 @@ class Peer:
         while select.select([self.socket], [], [], 1)[0]:
             total += len(self.socket.recv(CHUNK))
         return total
+
+    def aim_back(self):
+        self.socket.connect(self.sender)
+
+    def send_numbered(self, count, size):
+        for number in range(int(count)):
+            self.socket.send(b"%*d" % (int(size), number))
+
+    def numbers(self):
+        """All that have come from `send_numbered`, in the order of their arrival."""
+        while select.select([self.socket], [], [], 0)[0]:
+            self.arrived.append(int(self.socket.recv(CHUNK)))
+        return self.arrived
 
     def link_bytes(self, direction):
         """All that eth0 has "sent" or "received"."""
