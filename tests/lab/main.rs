@@ -2,22 +2,27 @@
 //!
 //! `scene` is the vocabulary; each other module is a topic. See docs/testing.md.
 
+mod placing;
 mod scene;
 mod server;
 
 mod accounts;
+mod configuration;
 mod control;
 mod datagrams;
 mod hints;
 mod host_changes;
 mod localhost;
 mod names;
+mod protection;
 mod publish;
 mod rates;
 mod recovery;
 mod refusals;
+mod shared;
 mod soak;
 mod streams;
+mod vifs;
 mod way_out;
 mod worker;
 mod wrapping;

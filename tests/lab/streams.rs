@@ -160,7 +160,7 @@ fn an_absent_neighbour_is_unreachable() {
 }
 
 #[test]
-fn connect_does_not_succeed_while_the_server_is_silent() {
+fn connect_does_not_succeed_while_the_server_runs_silently() {
     as_native_in_both_families(|scene| {
         scene.far_firewall("drop");
         let mut guest = scene.guest();

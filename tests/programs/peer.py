@@ -13,6 +13,7 @@ import resource
 import select
 import socket
 import struct
+import subprocess
 import sys
 import threading
 import time
@@ -365,6 +366,35 @@ class Peer:
         with open("/proc/net/dev") as table:
             [row] = [line.split() for line in table if "eth0:" in line]
         return row[{"received": 1, "sent": 9}[direction]]
+
+    # Processes and control
+
+    def pid(self):
+        return os.getpid()
+
+    def fd(self):
+        return self.socket.fileno()
+
+    def fork(self):
+        """The child takes the steps from here on, until `leave`."""
+        if child := os.fork():
+            os.waitpid(child, 0)
+
+    def leave(self):
+        os._exit(0)
+
+    def sh(self, *words):
+        """Answers with a shell line's output, or with "failed:" and its errors."""
+        line = ["bash", "-ec", " ".join(words)]
+        done = subprocess.run(line, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
+        return " ".join((f"failed: {done.stderr}" if done.returncode else done.stdout).split()) or None
+
+    def request(self, path, *words):
+        """Sends a line to a control socket, and answers with the server's."""
+        with socket.socket(socket.AF_UNIX) as control:
+            control.connect(path)
+            control.sendall(" ".join(words).encode() + b"\n")
+            return control.makefile().readline().strip()
 
     # Names and local sockets
 
