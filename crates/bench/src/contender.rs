@@ -23,7 +23,12 @@ enum Launcher {
     Native,
     Pasta(String),
     Slirp,
-    Weir { program: String, flags: Vec<String> },
+    /// With its rate in KiB a second.
+    Trickle(String),
+    Weir {
+        program: String,
+        flags: Vec<String>,
+    },
 }
 
 impl Contender {
@@ -33,6 +38,10 @@ impl Contender {
 
     pub fn native() -> Self {
         Self::new("native", Launcher::Native)
+    }
+
+    pub fn trickle(bits_per_second: f64) -> Self {
+        Self::new("trickle", Launcher::Trickle(format!("{:.0}", bits_per_second / 8.0 / 1024.0)))
     }
 
     /// The same contender once more, to show the noise.
@@ -48,11 +57,16 @@ impl Contender {
 
     /// Passes `--rate` to weir. The others have no such thing.
     pub fn limited_to(&self, rate: &str) -> Self {
-        let mut limited = self.clone();
-        if let Launcher::Weir { flags, .. } = &mut limited.launcher {
-            flags.extend(["--rate".into(), rate.into()]);
+        self.with(&format!("--rate {rate}"))
+    }
+
+    /// Passes these words to `weir run`.
+    pub fn with(&self, words: &str) -> Self {
+        let mut changed = self.clone();
+        if let Launcher::Weir { flags, .. } = &mut changed.launcher {
+            flags.extend(words.split_whitespace().map(String::from));
         }
-        limited
+        changed
     }
 
     /// Where the lab has the binary, if this is weir.
@@ -72,6 +86,7 @@ impl Contender {
                 [program.as_str()].into_iter().chain(PASTA_FLAGS.split(' ')).chain(["--mtu", PEER_MTU, "--"]).collect()
             }
             Launcher::Slirp => vec![&bench, "slirp", PEER_MTU, "--"],
+            Launcher::Trickle(rate) => vec!["trickle", "-s", "-u", rate, "-d", rate],
             Launcher::Weir { program, flags } => {
                 [program, "run"].into_iter().chain(flags.iter().map(String::as_str)).chain(["--"]).collect()
             }
