@@ -1,7 +1,7 @@
 //! `weir doctor`: tries what `weir run` does, and looks at what may limit it.
 
 use crate::output;
-use netweir_control::Settings;
+use netweir_control::{ServerSettings, Settings};
 use netweir_server::guests::command::{Held, describe};
 use netweir_sys::process::{self, Status};
 use netweir_sys::{Fd, signal};
@@ -87,14 +87,16 @@ fn try_a_guest(settings: &mut Settings) -> Result<String, String> {
     let connect = |address: SocketAddr| TcpStream::connect_timeout(&address, Duration::from_secs(5));
     let address =
         listener.as_ref().and_then(|listener| listener.local_addr().ok()).filter(|&address| connect(address).is_ok());
-    let visit = || {
+    let visit = |_: &str| {
         address
             .and_then(|address| connect(address).err())
             .map_or(0, |error| error.raw_os_error().unwrap_or(libc::ETIMEDOUT))
     };
     let (held, descriptors) = Held::spawn(settings, visit).map_err(|refusal| refusal.explain())?;
-    let _server = netweir_server::start(settings, descriptors)?;
-    match process::wait(held.release(), 0) {
+    let server = ServerSettings { name: settings.name.clone(), ..ServerSettings::default() };
+    let guest = netweir_server::Arrival { settings: settings.clone(), policy: Default::default(), descriptors };
+    let server = netweir_server::start(&server, guest)?;
+    match process::wait(held.release(&server.joined.guest.vif), 0) {
         Some((_, Status::Exited(0))) if address.is_some() => {
             Ok("a guest started, and reached the host's loopback".into())
         }

@@ -1,7 +1,7 @@
 //! `weir serve`: starts a shared server, and stands in for it before a terminal or a service manager.
 
 use crate::{configuration, output, servers, stop};
-use netweir_control::protocol::{Request, Server};
+use netweir_control::protocol::{Request, STOPPED, Server};
 use netweir_control::{Client, registry};
 use netweir_sys::signal::{self, Set};
 use netweir_sys::{Fd, passing};
@@ -13,9 +13,6 @@ use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{self, UnixDatagram};
 use std::path::PathBuf;
-
-/// The last notice of a server that ends because it was asked to.
-const STOPPED: &str = "the server was stopped";
 
 /// Run the shared server in the foreground
 #[derive(clap::Args)]

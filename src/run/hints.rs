@@ -1,8 +1,9 @@
 //! One line, with cause and fix, for programs that cannot work as they would natively.
 
 use crate::output::say;
+use netweir_control::Settings;
 use netweir_control::protocol::{Request, Traffic};
-use netweir_control::{Client, Settings};
+use netweir_server::Running;
 use std::ffi::OsStr;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
@@ -50,21 +51,40 @@ pub fn before(program: &OsStr) {
     }
 }
 
-pub fn after(program: &OsStr, exit: i32, took: Duration, settings: &Settings, server: &Client) {
+pub fn after(program: &OsStr, exit: i32, took: Duration, has_policy: bool, server: &Running) {
     let name = Path::new(program).file_name().unwrap_or_default().to_string_lossy();
     if (1..126).contains(&exit) {
         abstract_sockets().inspect(|hint| say(hint));
     }
-    let has_policy = settings.up.0.is_some() || settings.down.0.is_some() || settings.uplink.is_pinned();
+
     if exit == 0
         && has_policy
         && took < AT_ONCE
         && BROWSERS.iter().any(|browser| name.starts_with(browser))
-        && server.ask::<Traffic>(Request::Traffic).is_ok_and(|traffic| traffic.hosts.is_empty())
+        && carried_nothing(server)
     {
         say(&format!(
             "{name} ended at once with no traffic: it may have handed over to a copy that is already running outside weir; close that one first, or use a new profile"
         ));
+    }
+}
+
+fn carried_nothing(server: &Running) -> bool {
+    server
+        .client
+        .ask::<Traffic>(Request::Traffic { guest: Some(server.joined.guest.id) })
+        .is_ok_and(|traffic| traffic.flows == 0)
+}
+
+/// A test that passes on a bad network which it never used proves nothing.
+pub fn unimpaired(settings: &Settings, exit: i32, server: &Running) {
+    if server.joined.impaired && ![126, 127].contains(&exit) && carried_nothing(server) {
+        let fix = match settings.loopback.0[..] {
+            [] => "for traffic between its own processes, add --loopback all",
+            [(0, _)] => "Unix sockets do not pass through weir",
+            _ => "check the ports of --loopback, or use --loopback all",
+        };
+        say(&format!("the command carried no traffic, so nothing was impaired; {fix}"));
     }
 }
 

@@ -1,8 +1,9 @@
-//! `weir run`: starts the command and its private server, and stands in for the command
+//! `weir run`: starts the command and gives it to a server, and stands in for the command
 //! until it ends.
 
 mod hints;
 mod options;
+mod placement;
 mod report;
 mod stand_in;
 mod witness;
@@ -11,47 +12,72 @@ pub use options::Options;
 
 use crate::output;
 use netweir_control::protocol::Request;
+use netweir_server::Arrival;
 use netweir_server::guests::command::{Held, describe};
 use netweir_sys::process::{self, Status};
 use netweir_sys::signal::{self, Set};
 use netweir_sys::{Errno, inherited};
+use placement::Placement;
 use std::ffi::OsString;
 use std::time::Instant;
 
 pub fn main(options: Options) -> Result<u8, String> {
-    let mut settings = options.settings()?;
+    let (mut settings, mut policy) = (options.settings()?, options.policy.policy()?);
     netweir_server::guests::check_uplink(&settings.uplink)?;
     let report = options.report.as_deref().map(report::Destination::check).transpose()?;
+    let shared = match options.vif.as_deref().map(placement::find).transpose()? {
+        Some(Placement::Shared(client, path)) => Some((client, path)),
+        Some(Placement::Inside(client, path)) => {
+            let vif = placement::enter(&client, &settings.name, path, std::mem::take(&mut policy))?;
+            if !options.needs_a_guest() {
+                inherited::restore();
+                return Ok(u8::try_from(become_command(&options.command, &vif)).unwrap_or(crate::FAILURE));
+            }
+            None
+        }
+        None => None,
+    };
 
     // From here signals wait, to be passed on once there is a command.
     let callers_mask = Set::ALL.block_only();
     signal::ignore(libc::SIGCHLD, false);
-    let vif = format!("{}:/", settings.name);
-    let (held, descriptors) = Held::spawn(&mut settings, || become_command(&options.command, &vif, callers_mask))
-        .map_err(|refusal| refusal.explain())?;
-    let server = netweir_server::start(&settings, descriptors)?;
-    for ports in &options.publish {
-        if let Err(error) = server.client.ask::<()>(Request::Publish(*ports)) {
+    let run = |vif: &str| {
+        inherited::restore();
+        callers_mask.block_only();
+        become_command(&options.command, vif)
+    };
+    let (held, descriptors) = Held::spawn(&mut settings, run).map_err(|refusal| refusal.explain())?;
+    let limited = !policy.is_empty() || options.vif.is_some() || settings.uplink.is_pinned();
+    let guest = Arrival { settings: settings.clone(), policy, descriptors };
+    let server = match shared {
+        Some((client, path)) => netweir_server::join(client, &path, guest)?,
+        None => netweir_server::start(&options::private_server(&settings), guest)?,
+    };
+    let guest = Some(server.joined.guest.id);
+    for &ports in &options.publish {
+        if let Err(error) = server.client.ask::<()>(Request::Publish { ports, guest }) {
             drop(held);
-            let _ = server.client.ask::<()>(Request::Settle);
+            let _ = server.client.ask::<()>(Request::Settle { guest });
             return Err(error.to_string());
         }
     }
+    server.joined.warnings.iter().for_each(|warning| output::say(warning));
     hints::before(&options.command[0]);
 
     let started = Instant::now();
     let status = stand_in::serve(held, &server)?;
     let took = started.elapsed();
-    let _ = server.client.ask::<()>(Request::Settle);
+    let _ = server.client.ask::<()>(Request::Settle { guest });
     stand_in::print_notices(&server);
     let exit = match status {
         Status::Exited(code) => code,
         Status::Killed(number) => 128 + number,
         Status::Stopped(_) | Status::Continued => crate::FAILURE.into(),
     };
-    hints::after(&options.command[0], exit, took, &settings, &server.client);
+    hints::after(&options.command[0], exit, took, limited, &server);
+    hints::unimpaired(&settings, exit, &server);
     if options.summary || report.is_some() {
-        report::deliver(&server.client, exit, options.summary, report)?;
+        report::deliver(&server, exit, options.summary, report)?;
     }
     if let Status::Killed(number) = status {
         stand_in::die_of(number);
@@ -60,9 +86,7 @@ pub fn main(options: Options) -> Result<u8, String> {
 }
 
 /// In the guest. Returns only if the command cannot be run, with the status that `env` gives.
-fn become_command(command: &[OsString], vif: &str, mask: Set) -> i32 {
-    inherited::restore();
-    mask.block_only();
+fn become_command(command: &[OsString], vif: &str) -> i32 {
     let errno = process::exec(command, ("WEIR_VIF", vif));
     let name = command[0].to_string_lossy();
     let fix = match errno {

@@ -1,13 +1,14 @@
 //! The flags of `weir run`.
 
-use netweir_control::{Publish, Rate, Settings, Uplink};
+use crate::policy::PolicyFlags;
+use netweir_control::{Ports, Publish, ServerSettings, Settings, Uplink};
 use std::ffi::OsString;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 
 const LONGEST_NAME: usize = 64;
 
-/// Run a command with its network behind a private server
+/// Run a command with its network behind a server of its own, or in a VIF of the shared one
 #[derive(clap::Args)]
 #[command(args_override_self = true)]
 #[command(after_help = "\
@@ -16,18 +17,16 @@ Exit status: the command's; 125 if weir failed, 126 if the command cannot be run
 
 Examples:
   weir run --rate 8mbit -- curl -O https://example.org/big.iso
+  weir run --profile 3g --loopback all -- make test
+  weir run --vif /bulk --weight 2 -- rsync -a photos backup:
   weir run -p 8080:80 --summary -- python3 -m http.server 80")]
 pub struct Options {
-    /// The most that may pass each way, or none
-    #[arg(long, value_name = "R", help_heading = "Policy", allow_hyphen_values = true)]
-    rate: Option<Rate>,
-    /// The most that the command may send; overrides --rate
-    #[arg(long, value_name = "R", help_heading = "Policy", allow_hyphen_values = true)]
-    up: Option<Rate>,
-    /// The most that the command may receive; overrides --rate
-    #[arg(long, value_name = "R", help_heading = "Policy", allow_hyphen_values = true)]
-    down: Option<Rate>,
+    #[command(flatten)]
+    pub policy: PolicyFlags,
 
+    /// Join the shared server in this VIF; a policy then makes a child of it for this command
+    #[arg(long, value_name = "PATH", help_heading = "Guest")]
+    pub vif: Option<String>,
     /// The name in listings [default: from the command]
     #[arg(long, value_parser = name, help_heading = "Guest")]
     name: Option<String>,
@@ -43,6 +42,12 @@ pub struct Options {
     /// The resolver that all DNS goes to
     #[arg(long, value_name = "ADDR", value_parser = address, help_heading = "Guest")]
     dns: Option<IpAddr>,
+    /// Traffic between the command's own processes on these ports passes its VIF too
+    #[arg(long, value_name = "PORTS|all", help_heading = "Guest")]
+    loopback: Option<Ports>,
+    /// Know every flow's process exactly, at some cost for each connect and datagram
+    #[arg(long, help_heading = "Guest")]
+    pids: bool,
     /// At exit, print hosts, bytes and refusals on standard error
     #[arg(long, help_heading = "Guest")]
     pub summary: bool,
@@ -92,19 +97,34 @@ impl Options {
         };
         Ok(Settings {
             name: self.name.clone().unwrap_or_else(|| default_name(&self.command[0])),
-            up: self.up.or(self.rate).unwrap_or_default(),
-            down: self.down.or(self.rate).unwrap_or_default(),
+
             uplink,
-            names: self.summary || self.report.is_some(),
+            loopback: self.loopback.clone().unwrap_or_default(),
+            pids: self.pids,
             disabled: variable("WEIR_DISABLE")
                 .split(',')
                 .filter(|word| !word.is_empty())
                 .map(remedy)
                 .collect::<Result<_, _>>()?,
-            fatal_port: variable("WEIR_TEST_FATAL_PORT").parse().ok(),
             ..Settings::default()
         })
     }
+
+    /// Whether it asks for more than a place in the tree.
+    pub fn needs_a_guest(&self) -> bool {
+        let pinned = self.source.is_some() || self.interface.is_some() || self.dns.is_some();
+        pinned
+            || self.loopback.is_some()
+            || self.pids
+            || self.summary
+            || self.report.is_some()
+            || !self.publish.is_empty()
+    }
+}
+
+pub fn private_server(guest: &Settings) -> ServerSettings {
+    let fatal_port = std::env::var("WEIR_TEST_FATAL_PORT").ok().and_then(|port| port.parse().ok());
+    ServerSettings { name: guest.name.clone(), shared: false, disabled: guest.disabled.clone(), fatal_port }
 }
 
 fn default_name(program: &OsString) -> String {

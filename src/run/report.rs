@@ -1,8 +1,8 @@
 //! `--summary` and `--report`.
 
 use crate::output;
-use netweir_control::Client;
 use netweir_control::protocol::{Host, Refusal, Request, Traffic};
+use netweir_server::Running;
 use netweir_server::guests::command::describe;
 use std::fs::File;
 use std::io::Write;
@@ -61,11 +61,12 @@ impl Drop for Destination {
     }
 }
 
-pub fn deliver(server: &Client, exit: i32, summary: bool, report: Option<Destination>) -> Result<(), String> {
+pub fn deliver(server: &Running, exit: i32, summary: bool, report: Option<Destination>) -> Result<(), String> {
     let started = Instant::now();
     let traffic = loop {
         let traffic: Traffic = server
-            .ask(Request::Traffic)
+            .client
+            .ask(Request::Traffic { guest: Some(server.joined.guest.id) })
             .map_err(|error| format!("cannot report on the command, which exited with {exit}: {error}"))?;
         if !traffic.draining || started.elapsed() > PATIENCE {
             break traffic;
@@ -75,7 +76,7 @@ pub fn deliver(server: &Client, exit: i32, summary: bool, report: Option<Destina
     if summary {
         let _ = std::io::stderr().write_all(summarise(&traffic).as_bytes());
     }
-    let Traffic { hosts, refusals, draining } = traffic;
+    let Traffic { hosts, refusals, draining, .. } = traffic;
     let json = serde_json::json!({ "version": FORMAT_VERSION, "exit": exit, "hosts": hosts, "refusals": refusals, "draining": draining });
     report.map_or(Ok(()), |report| report.write(&output::json(&json)))
 }

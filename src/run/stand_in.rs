@@ -3,6 +3,7 @@
 
 use super::witness::Witness;
 use crate::output;
+use netweir_control::protocol::STOPPED;
 use netweir_server::Running;
 use netweir_server::guests::command::{Held, describe};
 use netweir_sys::process::{self, Status};
@@ -19,7 +20,7 @@ pub fn serve(held: Held, server: &Running) -> Result<Status, String> {
     let failed = |errno| format!("cannot watch the command: {}; raise `ulimit -n` or `ulimit -u`", describe(errno));
     let signals = Set::ALL.descriptor().map_err(failed)?;
     let witness = Witness::start().map_err(failed)?;
-    let child = held.release();
+    let child = held.release(&server.joined.guest.vif);
     close_inherited();
 
     let mut server_lives = true;
@@ -27,9 +28,9 @@ pub fn serve(held: Held, server: &Running) -> Result<Status, String> {
     loop {
         let mut sources = [PollFd::new(&signals, PollFlags::IN), PollFd::new(&server.notices, PollFlags::IN)];
         let _ = rustix::event::poll(&mut sources[..1 + usize::from(server_lives)], None);
-        if server_lives && !print_notices(server) {
+        if server_lives && let Some(fate) = print_notices(server) {
             server_lives = false;
-            output::say("the server died, so the command has no network; start it again");
+            output::say(&format!("{fate}, so the command has no network; start it again"));
         }
         while let Some(delivery) = signal::next(signals) {
             if delivery.number != libc::SIGCHLD {
@@ -89,13 +90,14 @@ fn close_inherited() {
     }
 }
 
-/// Prints what the server has to say. False if it has died.
-pub fn print_notices(server: &Running) -> bool {
+/// Prints what the server has to say. Returns its fate if it has ended.
+pub fn print_notices(server: &Running) -> Option<&'static str> {
     let mut buffer = [0; 1024];
     loop {
         match Fd::of(&server.notices).receive(&mut buffer, libc::MSG_DONTWAIT) {
+            Ok(size) if buffer[..size] == *STOPPED.as_bytes() => return Some(STOPPED),
             Ok(size @ 1..) => output::say(&String::from_utf8_lossy(&buffer[..size])),
-            other => return other == Err(Errno::AGAIN),
+            other => return (other != Err(Errno::AGAIN)).then_some("the server died"),
         }
     }
 }

@@ -48,12 +48,18 @@ impl Client {
     }
 
     pub fn ask<T: DeserializeOwned>(&self, request: Request) -> Result<T, Error> {
-self.ask_with(request, &[]) }
+        self.ask_with(request, &[])
+    }
 
-/// Sends descriptors along with the request.
-pub fn ask_with<T: DeserializeOwned>(&self, request: Request, fds: &[BorrowedFd]) -> Result<T, Error> {
+    /// Sends descriptors along with the request.
+    pub fn ask_with<T: DeserializeOwned>(&self, request: Request, fds: &[BorrowedFd]) -> Result<T, Error> {
         let mut line = serde_json::to_vec(&Envelope { version: VERSION, request })?;
-if line.len() > LONGEST_REQUEST { return Err(Error::Refused(format!("the request has {} bytes, and may have {LONGEST_REQUEST}; use shorter or fewer traces", line.len()))); }
+        if line.len() > LONGEST_REQUEST {
+            return Err(Error::Refused(format!(
+                "the request has {} bytes, and may have {LONGEST_REQUEST}; use shorter or fewer traces",
+                line.len()
+            )));
+        }
         line.push(b'\n');
         for _ in 0..ATTEMPTS {
             match self.exchange(&line, fds) {
@@ -76,12 +82,12 @@ if line.len() > LONGEST_REQUEST { return Err(Error::Refused(format!("the request
         let mut stream = UnixStream::connect(format!("/proc/self/fd/{}", self.file.as_raw_fd()))?;
         stream.set_read_timeout(Some(PATIENCE))?;
         if !fds.is_empty() {
-let mut space = vec![MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(fds.len()))];
-let mut control = SendAncillaryBuffer::new(&mut space);
-control.push(SendAncillaryMessage::ScmRights(fds));
-request = &request[sendmsg(&stream, &[IoSlice::new(request)], &mut control, SendFlags::NOSIGNAL)?..];
-}
-stream.write_all(request)?;
+            let mut space = vec![MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(fds.len()))];
+            let mut control = SendAncillaryBuffer::new(&mut space);
+            control.push(SendAncillaryMessage::ScmRights(fds));
+            request = &request[sendmsg(&stream, &[IoSlice::new(request)], &mut control, SendFlags::NOSIGNAL)?..];
+        }
+        stream.write_all(request)?;
         let mut answer = String::new();
         BufReader::new(stream).read_line(&mut answer)?;
         Ok(answer)

@@ -29,7 +29,8 @@ impl FromStr for Ports {
         }
         let range = |word: &str| {
             let (first, last) = word.split_once('-').unwrap_or((word, word));
-            Some((first.trim().parse().ok()?, last.trim().parse().ok()?)).filter(|(first, last)| (1..=*last).contains(first))
+            Some((first.trim().parse().ok()?, last.trim().parse().ok()?))
+                .filter(|(first, last)| (1..=*last).contains(first))
         };
         match text.split(',').map(range).collect::<Option<Vec<_>>>() {
             Some(ranges) if ranges.len() <= Ports::MOST_RANGES => Ok(Ports(ranges)),

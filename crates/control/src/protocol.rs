@@ -62,24 +62,43 @@ pub enum Request {
         matching: Option<String>,
     },
     /// Makes a guest of the namespaces whose descriptors come with the request. Gives [`Joined`].
-    Join { settings: Settings, path: String, #[serde(default)] policy: Policy },
+    Join {
+        settings: Settings,
+        path: String,
+        #[serde(default)]
+        policy: Policy,
+    },
     /// Moves the caller, a guest's process, to a VIF; with a policy, to a new child of it. Gives [`Changed`].
-    Enter { name: String, path: String, #[serde(default)] policy: Policy },
+    Enter {
+        name: String,
+        path: String,
+        #[serde(default)]
+        policy: Policy,
+    },
     /// Ends a shared server. Its socket is gone when the answer comes.
     Stop,
     /// Gives [`Stats`].
     Stats,
     /// Gives [`Traffic`]. Here and below, `guest` is an id; a private server's needs none.
-    Traffic { guest: Option<u32> },
+    Traffic {
+        guest: Option<u32>,
+    },
     /// Gives a list of [`LogEntry`].
     Log,
     /// Measures the time in each layer for this long.
     Time {
         milliseconds: u32,
     },
-    Publish { #[serde(flatten)] ports: Publish, #[serde(rename = "for")] guest: Option<u32> },
+    Publish {
+        #[serde(flatten)]
+        ports: Publish,
+        #[serde(rename = "for")]
+        guest: Option<u32>,
+    },
     /// Returns once the ports that the guest has closed are free on the host.
-    Settle { guest: Option<u32> },
+    Settle {
+        guest: Option<u32>,
+    },
     /// Returns once the binary has shown that it can read the state. The change follows.
     Upgrade {
         binary: PathBuf,
@@ -241,8 +260,8 @@ pub struct Traffic {
     pub refusals: Vec<Refusal>,
     /// The guest has gone, and what it wrote is still leaving.
     pub draining: bool,
-/// How many flows the guest has begun.
-pub flows: u64,
+    /// How many flows the guest has begun.
+    pub flows: u64,
 }
 
 /// Bytes are payload. For `inbound` traffic, `port` is the guest's.

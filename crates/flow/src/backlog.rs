@@ -74,11 +74,11 @@ impl Backlog {
     }
 
     /// Has all that waits count as new, as after a block.
-pub fn refresh(&mut self, now: u64) {
-self.queues.values_mut().flat_map(|queue| &mut queue.datagrams).for_each(|(came, _)| *came = now);
-}
+    pub fn refresh(&mut self, now: u64) {
+        self.queues.values_mut().flat_map(|queue| &mut queue.datagrams).for_each(|(came, _)| *came = now);
+    }
 
-pub fn holds(&self, conversation: u32) -> bool {
+    pub fn holds(&self, conversation: u32) -> bool {
         self.queues.contains_key(&conversation)
     }
 

@@ -47,9 +47,11 @@ impl Netlink {
         self.talk(message, NLM_F_ACK | NLM_F_CREATE).map(drop)
     }
 
-    pub fn create_once(self, message: Message) -> Result<()> { self.talk(message, NLM_F_ACK | NLM_F_CREATE | NLM_F_EXCL).map(drop) }
+    pub fn create_once(self, message: Message) -> Result<()> {
+        self.talk(message, NLM_F_ACK | NLM_F_CREATE | NLM_F_EXCL).map(drop)
+    }
 
-pub fn replace(self, message: Message) -> Result<()> {
+    pub fn replace(self, message: Message) -> Result<()> {
         self.talk(message, NLM_F_ACK | NLM_F_CREATE | NLM_F_REPLACE).map(drop)
     }
 
@@ -85,7 +87,7 @@ pub fn replace(self, message: Message) -> Result<()> {
         buffer.resize(8192, 0);
         while answers.len() <= LONGEST_DUMP {
             // The kernel has answered by now. Waiting would let whoever shares the socket stop us.
-let size = self.0.receive(&mut buffer, libc::MSG_DONTWAIT)?;
+            let size = self.0.receive(&mut buffer, libc::MSG_DONTWAIT)?;
             let mut rest = &buffer[..size];
             while let Some(&[a, b, c, d, e, f]) = rest.first_chunk() {
                 let size = u32::from_ne_bytes([a, b, c, d]) as usize;

@@ -16,7 +16,7 @@ pub const LONGEST: usize = 16 << 10;
 /// A socket of the guest's.
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub struct GuestSocket {
-pub guest: GuestId,
+    pub guest: GuestId,
     pub inode: u64,
     /// The inotify watch on it, or zero if the controller polls for it.
     pub watch: i32,
@@ -41,17 +41,17 @@ pub const BATCH: usize = 128;
 
 #[derive(Debug, Serialize, Deserialize)]
 pub enum Order {
-/// Does nothing. Its answer shows that the worker has caught up with the policy.
-Sync,
-/// Comes with the descriptors of a guest that is in the policy mapping.
-Join(GuestId),
-/// Comes with the guest's three taps.
-Taps(GuestId),
-/// Answered with the guest's descriptors.
-Lend(GuestId),
-Sort(Vec<Sorted>),
-Kill(Vec<FlowRef>),
-Stop,
+    /// Does nothing. Its answer shows that the worker has caught up with the policy.
+    Sync,
+    /// Comes with the descriptors of a guest that is in the policy mapping.
+    Join(GuestId),
+    /// Comes with the guest's three taps.
+    Taps(GuestId),
+    /// Answered with the guest's descriptors.
+    Lend(GuestId),
+    Sort(Vec<Sorted>),
+    Kill(Vec<FlowRef>),
+    Stop,
     /// Gives the socket a twin on the host. Port zero lets the host choose.
     Bind(GuestSocket),
     /// Has the twin listen, binding it first if need be.
@@ -59,7 +59,12 @@ Stop,
     Release {
         inode: u64,
     },
-    Publish { guest: GuestId, protocol: Transport, host: SocketAddr, port: u16 },
+    Publish {
+        guest: GuestId,
+        protocol: Transport,
+        host: SocketAddr,
+        port: u16,
+    },
     Addresses(GuestId, Vec<IpAddr>),
     /// Answered with the inotify instance.
     Watcher,
@@ -67,17 +72,26 @@ Stop,
         milliseconds: u32,
     },
     /// Closes the twins of closed sockets; all ports if the guest has gone.
-    Settle { guest: GuestId, gone: bool },
+    Settle {
+        guest: GuestId,
+        gone: bool,
+    },
 }
 
 impl Order {
-/// The guest that must still be there.
-pub fn guest(&self) -> Option<GuestId> {
-match *self {
-Order::Taps(guest) | Order::Lend(guest) | Order::Addresses(guest, _) | Order::Publish { guest, .. } | Order::Settle { guest, .. } => Some(guest),
-Order::Bind(socket) | Order::Listen(socket) => Some(socket.guest),
-_ => None,
-} } }
+    /// The guest that must still be there.
+    pub fn guest(&self) -> Option<GuestId> {
+        match *self {
+            Order::Taps(guest)
+            | Order::Lend(guest)
+            | Order::Addresses(guest, _)
+            | Order::Publish { guest, .. }
+            | Order::Settle { guest, .. } => Some(guest),
+            Order::Bind(socket) | Order::Listen(socket) => Some(socket.guest),
+            _ => None,
+        }
+    }
+}
 
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub struct Done {
@@ -89,7 +103,9 @@ pub struct Done {
 pub type Answer = (u64, Result<Done, i32>);
 
 /// Waits until a worker has carried out the order.
-pub fn give(order: &Order) -> Result<(Done, Vec<OwnedFd>), Errno> { give_with(order, &[]) }
+pub fn give(order: &Order) -> Result<(Done, Vec<OwnedFd>), Errno> {
+    give_with(order, &[])
+}
 
 pub fn give_with(order: &Order, fds: &[Fd]) -> Result<(Done, Vec<OwnedFd>), Errno> {
     // The clock tells this order's answer from those that a dead controller left.

@@ -198,8 +198,8 @@ pub struct GuestTerms {
     pub serial: u32,
     pub vif: VifId,
     /// The pid of the process that brought it.
-pub launcher: i32,
-pub user: u32,
+    pub launcher: i32,
+    pub user: u32,
     pub group: u32,
     /// The lowest port that it may take on the host, if its user is not the server's.
     pub lowest_port: u32,

@@ -102,7 +102,7 @@ pub struct Roster {
     pub shelf_wanted: Word,
     pub shelf_started: Word,
     /// The row of the guest whose call this is.
-pub caller: Word,
+    pub caller: Word,
     /// The guest's system call that the controller is answering.
     pub call: Cell<Call>,
     pub log: Log,

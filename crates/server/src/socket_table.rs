@@ -15,7 +15,8 @@ pub struct Entry {
 const ESTABLISHED: &str = "01";
 const LISTENING: &str = "0A";
 
-pub fn udp(guest: Handles) -> Vec<Entry> { read([guest[Handle::Udp], guest[Handle::Udp6]], |_| false, None)
+pub fn udp(guest: Handles) -> Vec<Entry> {
+    read([guest[Handle::Udp], guest[Handle::Udp6]], |_| false, None)
 }
 
 pub fn tcp_listeners(guest: Handles) -> Vec<Entry> {

@@ -79,7 +79,11 @@ pub fn reach_shared(
     let own = || registry::shared_socket();
     let path = socket.map_or_else(own, |socket| std::path::absolute(socket).map_err(failed))?;
     let unusable = |error: std::io::Error| {
-        format!("cannot listen on {}: {}; name a socket in a directory that you can write", path.display(), describe(error))
+        format!(
+            "cannot listen on {}: {}; name a socket in a directory that you can write",
+            path.display(),
+            describe(error)
+        )
     };
     if path.to_str().is_none() || path.symlink_metadata().is_ok_and(|data| !data.file_type().is_socket()) {
         return Err(format!("{} is not a socket's path; remove what is there, or name another", path.display()));
@@ -94,7 +98,9 @@ pub fn reach_shared(
         Err(error) => return Err(format!("{}: {error}", path.display())),
     }
     if crate::guests::is_inside() {
-        return Err("a guest cannot start the shared server; run this outside `weir run`, or use a VIF below $WEIR_VIF".into());
+        return Err(
+            "a guest cannot start the shared server; run this outside `weir run`, or use a VIF below $WEIR_VIF".into(),
+        );
     }
     let listener = registry::listen_at(&path, if socket.is_some() { 0o666 } else { 0o600 }).map_err(unusable)?;
     let settings = ServerSettings { name: "shared".into(), shared: true, ..ServerSettings::default() };
@@ -153,15 +159,15 @@ fn fill_table(settings: &ServerSettings, mut table: Vec<(Fd, OwnedFd)>) -> Resul
     let signals = Set::of(&[libc::SIGCHLD, libc::SIGUSR1]).descriptor()?;
     table.extend([
         (fixed::STATE, new_state()?),
-(fixed::POLICY, mapping::create::<Policies>("weir-policy")?),
+        (fixed::POLICY, mapping::create::<Policies>("weir-policy")?),
         (fixed::ROSTER, mapping::create::<Roster>("weir-roster")?),
         (fixed::SETTINGS, sealed(settings)?),
         (fixed::EPOLL, epoll::create(epoll::CreateFlags::empty())?),
         (fixed::SIGNALS, rustix::io::dup(signals)?),
         (fixed::DOORBELL, eventfd(0, EventfdFlags::NONBLOCK)?),
         (fixed::WORKER_BELL, eventfd(0, EventfdFlags::NONBLOCK)?),
-(fixed::CONTROLLER_BELL, eventfd(0, EventfdFlags::NONBLOCK)?),
-(fixed::NULL, rustix::fs::open("/dev/null", OFlags::RDWR, Mode::empty())?),
+        (fixed::CONTROLLER_BELL, eventfd(0, EventfdFlags::NONBLOCK)?),
+        (fixed::NULL, rustix::fs::open("/dev/null", OFlags::RDWR, Mode::empty())?),
     ]);
 
     // First out of the way, since any of them may sit on another's number.
@@ -181,7 +187,7 @@ fn new_state() -> Result<OwnedFd> {
     let file = mapping::create::<State>("weir-state")?;
     let state: &State = mapping::map(Fd::of(&file))?;
     state.stamp();
-    
+
     Ok(file)
 }
 

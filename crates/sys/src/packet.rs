@@ -62,5 +62,7 @@ pub fn receive_into<const SIZE: usize, const COUNT: usize>(
         header
     });
     // SAFETY: each header points to one part, and each part to a cell of SIZE bytes.
-    check(unsafe { libc::recvmmsg(socket.0, headers.as_mut_ptr(), COUNT as u32, libc::MSG_DONTWAIT as _, std::ptr::null_mut()) })
+    check(unsafe {
+        libc::recvmmsg(socket.0, headers.as_mut_ptr(), COUNT as u32, libc::MSG_DONTWAIT as _, std::ptr::null_mut())
+    })
 }

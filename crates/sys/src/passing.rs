@@ -34,11 +34,13 @@ pub fn send(socket: Fd, message: &[u8], fds: &[Fd]) -> Result<()> {
 /// Waits for a message; a length of zero means that the other end has gone.
 /// The descriptors survive `exec`.
 pub fn receive(socket: Fd, message: &mut [u8]) -> Result<(usize, Vec<OwnedFd>)> {
-receive_with(socket, message, RecvFlags::empty()) }
+    receive_with(socket, message, RecvFlags::empty())
+}
 
 /// The next message, if there is one, with copies of its descriptors. It stays in the socket.
 pub fn peek(socket: Fd, message: &mut [u8]) -> Result<(usize, Vec<OwnedFd>)> {
-receive_with(socket, message, RecvFlags::PEEK | RecvFlags::DONTWAIT) }
+    receive_with(socket, message, RecvFlags::PEEK | RecvFlags::DONTWAIT)
+}
 
 fn receive_with(socket: Fd, message: &mut [u8], flags: RecvFlags) -> Result<(usize, Vec<OwnedFd>)> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(MOST))];

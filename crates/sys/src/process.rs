@@ -141,7 +141,9 @@ pub fn lock_limits(pid: i32, new: Option<[u64; 2]>) -> Result<[u64; 2]> {
 /// The user who made a user namespace.
 pub fn namespace_owner(namespace: Fd) -> Result<u32> {
     const NS_GET_OWNER_UID: u32 = 0xb704;
-if rustix::fs::fstatfs(namespace)?.f_type != libc::NSFS_MAGIC as rustix::fs::FsWord { return Err(Errno::INVAL); }
+    if rustix::fs::fstatfs(namespace)?.f_type != libc::NSFS_MAGIC as rustix::fs::FsWord {
+        return Err(Errno::INVAL);
+    }
     let mut user = 0u32;
     // SAFETY: for a namespace, this request writes one `uid_t`.
     check(unsafe { libc::ioctl(namespace.0, NS_GET_OWNER_UID as _, &raw mut user) }).map(|_| user)

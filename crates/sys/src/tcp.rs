@@ -23,8 +23,8 @@ pub struct TcpInfo {
     pub bytes_acked: u64,
     /// Includes the peer's FIN.
     pub bytes_received: u64,
-_segments: [u32; 3],
-pub min_rtt_us: u32,
+    _segments: [u32; 3],
+    pub min_rtt_us: u32,
 }
 
 impl TcpInfo {

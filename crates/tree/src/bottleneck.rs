@@ -11,9 +11,16 @@ const USUAL_DEPTH: u64 = 200 * MILLISECOND;
 const USUAL_PACKETS: u64 = 64;
 
 enum Link<'a> {
-    Steady { rate: u64 },
+    Steady {
+        rate: u64,
+    },
     /// `chance` counts the trace's lines through all its repeats. `room` is what is left of it.
-    Traced { trace: &'a [Cell<u32>], period: u64, chance: u64, room: u64 },
+    Traced {
+        trace: &'a [Cell<u32>],
+        period: u64,
+        chance: u64,
+        room: u64,
+    },
 }
 
 pub struct Bottleneck<'a> {

@@ -18,7 +18,11 @@ impl Ceiling {
     pub fn set_rate(&self, now: u64, rate: u64) {
         let old = self.rate.replace(rate);
         if old != rate && self.paid_at.get() > now {
-            self.paid_at.set(if rate == 0 { 0 } else { now.saturating_add(scale(self.paid_at.get() - now, old, rate)) });
+            self.paid_at.set(if rate == 0 {
+                0
+            } else {
+                now.saturating_add(scale(self.paid_at.get() - now, old, rate))
+            });
         }
     }
 

@@ -20,7 +20,8 @@ impl<'a> Stages<'a> {
     /// `trace` has the milliseconds at which 1500 bytes can be delivered. `stream` keeps the
     /// random numbers of the two directions apart.
     pub fn new(shape: &Shape, lane: &'a Lane, trace: &'a [Cell<u32>], stream: u64) -> Stages<'a> {
-        let dice = |kind: usize| Dice { key: mix(shape.seed) ^ mix(3 * stream + kind as u64), draws: &lane.draws[kind] };
+        let dice =
+            |kind: usize| Dice { key: mix(shape.seed) ^ mix(3 * stream + kind as u64), draws: &lane.draws[kind] };
         let mut stages: Vec<Box<dyn Stage>> = Vec::new();
         let loss = if shape.block == Block::DROP { BILLION } else { shape.loss };
         if loss != 0 {

@@ -213,7 +213,11 @@ impl<'a, T> Scheduler<'a, T> {
     pub fn enqueue(&mut self, now: u64, vif: VifId, flow: T, busy: bool) {
         let flows = &mut self.nodes[vif.index()].flows;
         let first = flows.is_empty();
-        if busy { flows.again((flow, now)) } else { flows.wake((flow, now)) }
+        if busy {
+            flows.again((flow, now))
+        } else {
+            flows.wake((flow, now))
+        }
         self.waiting += 1;
         if first {
             self.occupied.insert(vif);

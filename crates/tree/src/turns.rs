@@ -33,7 +33,6 @@ impl<T> Turns<T> {
         if busy { self.busy.pop_front() } else { self.woken.pop_front() }
     }
 
-
     pub fn is_empty(&self) -> bool {
         self.woken.is_empty() && self.busy.is_empty()
     }

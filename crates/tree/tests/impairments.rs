@@ -1,8 +1,6 @@
 //! Loss, delay, reordering, queues and traces under simulated time.
 
-use netweir_tree::{
-    BILLION, Direction, Line, Load, MILLISECOND, SECOND, Scheduler, Shape, Stage, Stages, Vif, VifId,
-};
+use netweir_tree::{BILLION, Direction, Line, Load, MILLISECOND, SECOND, Scheduler, Shape, Stage, Stages, Vif, VifId};
 use std::cell::Cell;
 
 const FULL: Load = Load { bytes: 1500, packets: 1 };

@@ -108,7 +108,8 @@ fn own_flows_count_as_one_child() {
 #[test]
 fn shares_nest_and_what_is_unused_is_lent() {
     let capped = Shape { weight: 9, ..rate(2) };
-    let vifs = [(0, rate(20)), (0, capped), (0, weight(2)), (0, weight(1)), (2, weight(3)), (2, weight(1)), (0, weight(50))];
+    let vifs =
+        [(0, rate(20)), (0, capped), (0, weight(2)), (0, weight(1)), (2, weight(3)), (2, weight(1)), (0, weight(50))];
     assert_eq!(World::new(&vifs, &[1, 3, 4, 5]).tenths(), [20, 60, 90, 30]);
 }
 

@@ -63,7 +63,9 @@ impl Assembler {
         let mut out = Vec::new();
         for (index, &(code, operand, yes, no)) in self.code.iter().enumerate() {
             let distance = |target: Target| {
-                if target == NEXT || target == SKIP { return u8::from(target == SKIP); }
+                if target == NEXT || target == SKIP {
+                    return u8::from(target == SKIP);
+                }
                 let label = self.labels.iter().find(|label| label.0 == target);
                 let steps = label.and_then(|label| label.1.checked_sub(index + 1));
                 steps.and_then(|steps| u8::try_from(steps).ok()).expect("a label shortly ahead")

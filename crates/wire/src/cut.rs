@@ -65,7 +65,8 @@ mod tests {
         let whole = build::frames(Device::Loopback, &ip, [&header.to_bytes()[..], &data].concat(), 0).remove(0);
         let pieces = into_packets(Device::Loopback, &Frame::parse(&whole).unwrap()).unwrap();
         let payloads: Vec<_> = pieces.iter().map(|piece| Frame::parse(piece).unwrap().packet.payload).collect();
-        let marks = payloads.iter().map(|payload| Segment::parse(&ip, payload).unwrap()).map(|one| (one.sequence, one.fin));
+        let marks =
+            payloads.iter().map(|payload| Segment::parse(&ip, payload).unwrap()).map(|one| (one.sequence, one.fin));
         assert_eq!(marks.collect::<Vec<_>>(), [(u32::MAX - 1499, false), (u32::MAX - 39, false), (1420, true)]);
         assert_eq!(payloads.iter().flat_map(|payload| &payload[20..]).copied().collect::<Vec<_>>(), data);
         assert_eq!(into_packets(Device::Loopback, &Frame::parse(&pieces[0]).unwrap()), None);

@@ -46,12 +46,12 @@ impl<'a> Packet<'a> {
     }
 
     /// What it carries behind its TCP header, or behind the eight bytes of any other.
-pub fn data_size(&self) -> u64 {
-let header = Segment::parse(&self.ip, self.payload).map_or(UDP_HEADER, |segment| segment.header.len());
-self.payload.len().saturating_sub(header) as u64
-}
+    pub fn data_size(&self) -> u64 {
+        let header = Segment::parse(&self.ip, self.payload).map_or(UDP_HEADER, |segment| segment.header.len());
+        self.payload.len().saturating_sub(header) as u64
+    }
 
-fn v4(bytes: &'a [u8]) -> Option<Packet<'a>> {
+    fn v4(bytes: &'a [u8]) -> Option<Packet<'a>> {
         let header = Ipv4HeaderSlice::from_slice(bytes).ok()?;
         let (source, destination) = (header.source().into(), header.destination().into());
         Some(Packet {
@@ -145,8 +145,8 @@ pub struct Segment<'a> {
     pub acknowledgement: u32,
     pub syn: bool,
     pub ack: bool,
-pub fin: bool,
-pub reset: bool,
+    pub fin: bool,
+    pub reset: bool,
     pub header: &'a [u8],
 }
 
@@ -160,8 +160,8 @@ impl<'a> Segment<'a> {
             acknowledgement: header.acknowledgment_number(),
             syn: header.syn(),
             ack: header.ack(),
-fin: header.fin(),
-reset: header.rst(),
+            fin: header.fin(),
+            reset: header.rst(),
             header: header.slice(),
         })
     }

@@ -39,7 +39,8 @@ impl Controller {
     }
 
     pub(super) fn vif_of_process(&self, guest: GuestId, pid: i32) -> VifId {
-        let mut rows = self.attachments().map(|(_, row)| row).filter(|row| row.guest == guest && row.socket == 0).peekable();
+        let mut rows =
+            self.attachments().map(|(_, row)| row).filter(|row| row.guest == guest && row.socket == 0).peekable();
         let tag = if pid > 0 && rows.peek().is_some() { tag_of(pid) } else { 0 };
         rows.find(|row| row.tag == tag).map_or(self.visitors[&guest].terms.vif, |row| row.vif)
     }
@@ -77,10 +78,20 @@ impl Controller {
     }
 
     fn vif_of(&self, target: Target) -> VifId {
-        if target.whole { self.visitors[&target.guest].terms.vif } else { self.vif_of_process(target.guest, target.pid) }
+        if target.whole {
+            self.visitors[&target.guest].terms.vif
+        } else {
+            self.vif_of_process(target.guest, target.pid)
+        }
     }
 
-    pub(super) fn move_to(&mut self, caller: Caller, pid: Option<i32>, fd: Option<i32>, vif: VifId) -> Result<Changed, String> {
+    pub(super) fn move_to(
+        &mut self,
+        caller: Caller,
+        pid: Option<i32>,
+        fd: Option<i32>,
+        vif: VifId,
+    ) -> Result<Changed, String> {
         let target = self.target(caller, pid)?;
         self.may_use(caller, vif)?;
         match fd {
@@ -95,7 +106,8 @@ impl Controller {
             self.visitors.entry(guest).and_modify(|visitor| visitor.amend(|terms| terms.vif = vif));
             self.detach(|row| row.guest == guest);
         } else {
-            let failed = |errno| format!("cannot move process {pid}: {}; its `ulimit -Hx` must be unlimited", describe(errno));
+            let failed =
+                |errno| format!("cannot move process {pid}: {}; its `ulimit -Hx` must be unlimited", describe(errno));
             let [_, hard] = process::lock_limits(pid, None).map_err(failed)?;
             let tag = if vif == self.visitors[&guest].terms.vif { hard } else { self.attach(guest, 0, vif)? };
             process::lock_limits(pid, Some([tag, hard])).map_err(failed)?;
@@ -103,11 +115,19 @@ impl Controller {
         self.rearrange(Some(guest)).inspect(|()| self.tidy())
     }
 
-    fn move_socket(&mut self, caller: Caller, Target { guest, pid, .. }: Target, fd: i32, vif: VifId) -> Result<(), String> {
+    fn move_socket(
+        &mut self,
+        caller: Caller,
+        Target { guest, pid, .. }: Target,
+        fd: i32,
+        vif: VifId,
+    ) -> Result<(), String> {
         let listed = format!("`ss -tunp` inside the guest or `ls -l /proc/{pid}/fd` lists its sockets");
-        let socket = census::borrow(pid, fd).map_err(|errno| format!("cannot move {pid}:{fd}: {}; {listed}", describe(errno)))?;
+        let socket = census::borrow(pid, fd)
+            .map_err(|errno| format!("cannot move {pid}:{fd}: {}; {listed}", describe(errno)))?;
         let inode = Ends::of(Fd::of(&socket), self.visitors[&guest].terms.network).and(rustix::fs::fstat(&socket).ok());
-        let inode = inode.ok_or(format!("{pid}:{fd} is not a TCP, UDP or ping socket of the guest's; {listed}"))?.st_ino;
+        let inode =
+            inode.ok_or(format!("{pid}:{fd} is not a TCP, UDP or ping socket of the guest's; {listed}"))?.st_ino;
         drop(socket);
         let before = self.attachments().find(|(_, row)| row.guest == guest && row.socket == inode);
         self.may_use(caller, before.map_or(self.vif_of_process(guest, pid), |(_, row)| row.vif))?;
@@ -128,12 +148,17 @@ impl Controller {
             table[index].set(Attachment { vif, ..row });
             return Ok(row.tag);
         }
-        let crowded = |controller: &Controller| controller.attachments().filter(|(_, row)| row.guest == guest).count() >= MOST_OF_A_GUEST;
+        let crowded = |controller: &Controller| {
+            controller.attachments().filter(|(_, row)| row.guest == guest).count() >= MOST_OF_A_GUEST
+        };
         if crowded(self) {
             self.detach_unused();
         }
-        let vacant = table.rows().find(|(_, row)| row.get().tag == 0).map(|(index, _)| index).or_else(|| table.push(|_| {}));
-        let full = format!("a guest may have {MOST_OF_A_GUEST} sockets moved at once, and a server four times that; use --match");
+        let vacant =
+            table.rows().find(|(_, row)| row.get().tag == 0).map(|(index, _)| index).or_else(|| table.push(|_| {}));
+        let full = format!(
+            "a guest may have {MOST_OF_A_GUEST} sockets moved at once, and a server four times that; use --match"
+        );
         // Unlike any tag that the guest may have inherited from an outer server.
         let tag = (now() >> 8 & 0x3fff_ffff) << 32 | u64::from(self.policies.next_serial());
         table[vacant.filter(|_| !crowded(self)).ok_or(full)?].set(Attachment { tag, socket, guest, vif });
@@ -179,12 +204,17 @@ impl Controller {
         let terms = self.catalog.terms(vif);
         let alone = self.visitors.values().filter(|visitor| visitor.terms.vif == vif).count() == 1;
         let its_own = (terms.tenure == Tenure::TRANSIENT && terms.name.as_str() == name)
-            || (target.whole && alone && (terms.tenure == Tenure::TRANSIENT || (!self.settings.shared && vif == VifId::ROOT)));
+            || (target.whole
+                && alone
+                && (terms.tenure == Tenure::TRANSIENT || (!self.settings.shared && vif == VifId::ROOT)));
         if its_own {
             self.set_vif(caller, vif, &change)
         } else if rate.0.is_none() {
             let path = self.spell(vif);
-            Ok(Changed { warnings: vec![format!("{pid} has no limit of its own; it is in {path}, which `weir vif set` changes")], path })
+            Ok(Changed {
+                warnings: vec![format!("{pid} has no limit of its own; it is in {path}, which `weir vif set` changes")],
+                path,
+            })
         } else {
             self.move_to_new(caller, target, vif, &name, &change)
         }
@@ -198,7 +228,14 @@ impl Controller {
         self.move_to_new(caller, self.target(caller, None)?, vif, name, &VifChange { policy, ..VifChange::default() })
     }
 
-    fn move_to_new(&mut self, caller: Caller, target: Target, parent: VifId, name: &str, change: &VifChange) -> Result<Changed, String> {
+    fn move_to_new(
+        &mut self,
+        caller: Caller,
+        target: Target,
+        parent: VifId,
+        name: &str,
+        change: &VifChange,
+    ) -> Result<Changed, String> {
         let made = self.make_transient(caller, parent, name, change);
         made.and_then(|(vif, changed)| self.move_target(target, vif).map(|()| changed)).inspect_err(|_| self.tidy())
     }

@@ -63,7 +63,9 @@ pub fn is_name(name: &str) -> bool {
 
 /// From a VIF and its ancestors.
 pub fn path_of(ancestry: impl Iterator<Item = VifTerms>) -> String {
-let named = ancestry.map(|terms| terms.name).filter(|name| !name.is_empty()); let path = named.fold(String::new(), |path, name| format!("/{}{path}", name.as_str())); if path.is_empty() { "/".into() } else { path }
+    let named = ancestry.map(|terms| terms.name).filter(|name| !name.is_empty());
+    let path = named.fold(String::new(), |path, name| format!("/{}{path}", name.as_str()));
+    if path.is_empty() { "/".into() } else { path }
 }
 
 impl Catalog {
@@ -109,7 +111,11 @@ impl Catalog {
 
     fn index(&mut self, vif: VifId, terms: &VifTerms, present: bool) {
         let note = |set: &mut BTreeSet<VifId>, applies: bool| {
-            if applies && present { set.insert(vif) } else { set.remove(&vif) };
+            if applies && present {
+                set.insert(vif)
+            } else {
+                set.remove(&vif)
+            };
         };
         note(&mut self.free, terms.serial == 0);
         note(&mut self.assured, terms.shapes.iter().any(|shape| shape.min != 0));
@@ -124,14 +130,25 @@ impl Catalog {
         let parent = self.entries.entry(terms.parent).or_default();
         step(&mut parent.children);
         match terms.matching.as_str().parse() {
-            Ok(matching) if present && !terms.matching.is_empty() => parent.matchers.insert(terms.serial, (vif, matching)),
+            Ok(matching) if present && !terms.matching.is_empty() => {
+                parent.matchers.insert(terms.serial, (vif, matching))
+            }
             _ => parent.matchers.remove(&terms.serial),
         };
         if terms.tenure == Tenure::LODGING {
-            if present { parent.lodgings.insert(terms.maker, vif) } else { parent.lodgings.remove(&terms.maker) };
+            if present {
+                parent.lodgings.insert(terms.maker, vif)
+            } else {
+                parent.lodgings.remove(&terms.maker)
+            };
         } else {
-            let (name, named) = (terms.name.as_str(), &mut self.entries.entry(self.shown(terms.parent)).or_default().named);
-            if present { named.insert(name.into(), vif) } else { named.remove(name) };
+            let (name, named) =
+                (terms.name.as_str(), &mut self.entries.entry(self.shown(terms.parent)).or_default().named);
+            if present {
+                named.insert(name.into(), vif)
+            } else {
+                named.remove(name)
+            };
         }
     }
 
@@ -143,7 +160,8 @@ impl Catalog {
 
     /// A VIF, then each of its ancestors.
     pub fn ancestry(&self, vif: VifId) -> impl Iterator<Item = (VifId, VifTerms)> {
-        let up = |(vif, terms): &(VifId, VifTerms)| (*vif != VifId::ROOT).then(|| (terms.parent, self.terms(terms.parent)));
+        let up =
+            |(vif, terms): &(VifId, VifTerms)| (*vif != VifId::ROOT).then(|| (terms.parent, self.terms(terms.parent)));
         std::iter::successors(Some((vif, self.terms(vif))), up).take(DEEPEST)
     }
 
@@ -197,7 +215,8 @@ impl Catalog {
 
     /// Whether [`Catalog::sort`] could send a flow through `vif`.
     pub fn can_reach(&self, base: VifId, guest: u32, vif: VifId) -> bool {
-        let enters = |terms: &VifTerms| !terms.matching.is_empty() || (terms.tenure == Tenure::LODGING && terms.maker == guest);
+        let enters =
+            |terms: &VifTerms| !terms.matching.is_empty() || (terms.tenure == Tenure::LODGING && terms.maker == guest);
         let anchor = self.anchor(base, guest);
         let top = self.ancestry(vif).find(|(vif, terms)| [base, anchor].contains(vif) || !enters(terms));
         self.is_within(base, vif) || top.is_some_and(|(top, _)| [base, anchor].contains(&top))

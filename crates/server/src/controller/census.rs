@@ -72,11 +72,17 @@ pub fn namespace_of(pid: i32) -> Option<u64> {
 /// A number from `/proc/PID/status`.
 pub fn status_of(pid: i32, field: &str) -> Option<i32> {
     let status = std::fs::read(format!("/proc/{pid}/status")).ok()?;
-    String::from_utf8_lossy(&status).lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(':')?.trim().parse().ok())
+    String::from_utf8_lossy(&status)
+        .lines()
+        .find_map(|line| line.strip_prefix(field)?.strip_prefix(':')?.trim().parse().ok())
 }
 
 fn numbers_in(directory: &str) -> impl Iterator<Item = i32> + use<> {
-    std::fs::read_dir(directory).into_iter().flatten().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+    std::fs::read_dir(directory)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
 pub struct Census {
@@ -140,7 +146,9 @@ impl Census {
             return self.senders.get(&(flow.protocol, flow.local.port())).copied();
         }
         let (mut closed, mut exact) = (None, None);
-        for (index, (holder, fd, _)) in self.claims.iter().enumerate().filter(|(_, claim)| claim.2.is_none() || claim.2 == flow.peer) {
+        for (index, (holder, fd, _)) in
+            self.claims.iter().enumerate().filter(|(_, claim)| claim.2.is_none() || claim.2 == flow.peer)
+        {
             let copy = borrow(holder.pid, *fd).ok();
             let copy = copy.filter(|copy| rustix::fs::fstat(copy).is_ok_and(|file| file.st_ino == holder.inode));
             match copy.and_then(|copy| Ends::of(Fd::of(&copy), self.network)) {
@@ -158,9 +166,11 @@ impl Census {
     /// The processes that have a flow's socket; failing that, its listener.
     pub fn holders(&mut self, found: &mut Found, flow: &Ends) -> Vec<Holder> {
         loop {
-            let serving = found.sockets.get(&flow.local.port()).into_iter().flatten().filter(|(_, ends)| ends.serves(flow));
+            let serving =
+                found.sockets.get(&flow.local.port()).into_iter().flatten().filter(|(_, ends)| ends.serves(flow));
             let exact = serving.clone().any(|(_, ends)| ends.peer.is_some());
-            let best: Vec<_> = serving.filter(|(_, ends)| ends.peer.is_some() == exact).map(|(holder, _)| *holder).collect();
+            let best: Vec<_> =
+                serving.filter(|(_, ends)| ends.peer.is_some() == exact).map(|(holder, _)| *holder).collect();
             match (best.first(), found.stage) {
                 (Some(holder), _) => self.likely = holder.pid,
                 (None, 0) => {
@@ -181,7 +191,13 @@ impl Census {
     pub fn everything(&mut self) -> Found {
         let mut found = Found { stage: 2, ..Found::default() };
         self.processes().for_each(|pid| self.look_into(pid, &mut found));
-        self.connected = found.sockets.values().flatten().filter(|(holder, _)| self.connected.contains_key(&holder.inode)).map(|(holder, ends)| (holder.inode, *ends)).collect();
+        self.connected = found
+            .sockets
+            .values()
+            .flatten()
+            .filter(|(holder, _)| self.connected.contains_key(&holder.inode))
+            .map(|(holder, ends)| (holder.inode, *ends))
+            .collect();
         found
     }
 

@@ -80,7 +80,9 @@ impl Clients {
         let alike = |one: Peer, other: Peer| (one.network, one.user) == (other.network, other.user);
         let count = |same: &dyn Fn(Peer) -> bool| self.all.iter().filter(|client| same(client.peer)).count();
         let idlest = |same: &dyn Fn(Peer) -> bool| {
-            (0..self.all.len()).filter(|&index| same(self.all[index].peer)).min_by_key(|&index| self.all[index].last_active)
+            (0..self.all.len())
+                .filter(|&index| same(self.all[index].peer))
+                .min_by_key(|&index| self.all[index].last_active)
         };
         let victim = if count(&|other| alike(peer, other)) >= MOST_ALIKE {
             idlest(&|other| alike(peer, other))
@@ -108,7 +110,11 @@ impl Client {
     }
 
     /// An error ends the connection.
-    fn serve(&mut self, buffer: &mut [u8], answer: &mut impl FnMut(&[u8], Peer, Vec<OwnedFd>) -> Vec<u8>) -> Result<()> {
+    fn serve(
+        &mut self,
+        buffer: &mut [u8],
+        answer: &mut impl FnMut(&[u8], Peer, Vec<OwnedFd>) -> Vec<u8>,
+    ) -> Result<()> {
         let socket = Fd::of(&self.socket);
         self.last_active = netweir_sys::now();
         if self.is_reading() {

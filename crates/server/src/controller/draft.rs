@@ -82,9 +82,11 @@ impl<'a> Draft<'a> {
 
     /// A trace's place: that of an equal one, or else the first gap between those in use.
     fn store(&mut self, times: &[u32]) -> Result<Span, String> {
-        let used = self.catalog.impaired.iter().flat_map(|&vif| self.catalog.terms(vif).shapes).map(|shape| shape.trace);
+        let used =
+            self.catalog.impaired.iter().flat_map(|&vif| self.catalog.terms(vif).shapes).map(|shape| shape.trace);
         let used: BTreeSet<_> = used.chain(self.spans.iter().copied()).collect();
-        let equal = |span: &&Span| self.policies.trace(**span).iter().map(std::cell::Cell::get).eq(times.iter().copied());
+        let equal =
+            |span: &&Span| self.policies.trace(**span).iter().map(std::cell::Cell::get).eq(times.iter().copied());
         if let Some(span) = used.iter().find(equal) {
             return Ok(*span);
         }
@@ -95,7 +97,9 @@ impl<'a> Draft<'a> {
             }
         }
         if span.range().end > TRACE_LINES {
-            return Err(format!("a server's traces may have {TRACE_LINES} lines together; remove one, or use shorter ones"));
+            return Err(format!(
+                "a server's traces may have {TRACE_LINES} lines together; remove one, or use shorter ones"
+            ));
         }
         self.policies.trace(span).iter().zip(times).for_each(|(place, &time)| place.set(time));
         self.spans.push(span);

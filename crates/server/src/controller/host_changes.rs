@@ -1,6 +1,5 @@
 //! Noticing that the host's addresses or routes changed.
 
-
 use crate::netlink::{self, Netlink};
 
 use netweir_sys::{Fd, Result, now};
@@ -15,7 +14,7 @@ const GROUPS: u32 = 0x1 | 0x10 | 0x40 | 0x80 | 0x100 | 0x400 | 1 << 18;
 
 pub struct HostChanges {
     socket: OwnedFd,
-    
+
     due: Option<u64>,
     /// A host that changes all the time gets a tenth of our time at most.
     not_before: u64,
@@ -26,7 +25,7 @@ impl HostChanges {
     pub fn new() -> Result<HostChanges> {
         let socket = netlink::open()?;
         rustix::net::bind(&socket, &SocketAddrNetlink::new(0, GROUPS))?;
-        Ok(HostChanges { socket,  due: None, not_before: 0, changed: false })
+        Ok(HostChanges { socket, due: None, not_before: 0, changed: false })
     }
 
     pub fn socket(&self) -> Fd {

@@ -30,9 +30,9 @@ impl Polling {
         let (tcp, udp) = (socket_table::tcp_listeners(handles), socket_table::udp(handles));
         let present: HashSet<_> = tcp.iter().chain(&udp).map(|entry| entry.inode).collect();
         let mut known = HashSet::new();
-        for (_, port) in
-            state.ports.rows().filter(|(_, port)| port.guest_id.get() == guest && matches!(port.origin.get(), Origin::TWIN | Origin::TARGET))
-        {
+        for (_, port) in state.ports.rows().filter(|(_, port)| {
+            port.guest_id.get() == guest && matches!(port.origin.get(), Origin::TWIN | Origin::TARGET)
+        }) {
             let inode = port.owner.get();
             known.insert(inode);
             if port.watch.get() == 0 && !present.contains(&inode) {
@@ -62,7 +62,9 @@ impl Polling {
 
 /// The table does not show options, so they are inferred.
 fn describe(guest: GuestId, protocol: Transport, entry: &Entry, all: &[Entry]) -> GuestSocket {
-    GuestSocket { guest, inode: entry.inode,
+    GuestSocket {
+        guest,
+        inode: entry.inode,
         watch: 0,
         protocol,
         address: entry.local,

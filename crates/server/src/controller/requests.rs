@@ -3,17 +3,17 @@
 use super::clients::Peer;
 use super::rights::Caller;
 use super::visitors::Visitor;
-use crate::fixed;
-use crate::state::{GuestId, Handle};
-use std::os::fd::OwnedFd;
 use super::{Controller, upgrade, views};
+use crate::fixed;
 use crate::guests::command::describe;
 use crate::orders::{self, Order};
+use crate::state::{GuestId, Handle};
 use crate::uplinks::unspecified;
 use netweir_control::Publish;
 use netweir_control::protocol::{Envelope, LONGEST_REQUEST, Request, Response, STOPPED, VERSION};
 use netweir_sys::Errno;
 use serde::{Deserialize, Serialize};
+use std::os::fd::OwnedFd;
 
 const LONGEST_TIMING_MS: u32 = 60_000;
 
@@ -54,7 +54,9 @@ impl Controller {
 
     fn carry_out(&mut self, request: Request, caller: Caller, fds: Vec<OwnedFd>) -> Result<Vec<u8>, String> {
         use Request::{Configure, Stop, Time, Upgrade};
-        if matches!(request, Configure { .. } | Stop | Time { .. } | Upgrade { .. }) || (self.settings.shared && matches!(request, Request::Log)) {
+        if matches!(request, Configure { .. } | Stop | Time { .. } | Upgrade { .. })
+            || (self.settings.shared && matches!(request, Request::Log))
+        {
             caller.must_own_the_server()?;
         }
         let below = |controller: &Controller, path: Option<String>| controller.find_vif(path.as_deref().unwrap_or("/"));
@@ -75,14 +77,19 @@ impl Controller {
             Request::Nice { pid, rate } => ok(self.nice(caller, pid, rate)?),
             Request::Enter { name, path, policy } => ok(self.enter(caller, &name, self.find_vif(&path)?, policy)?),
             Request::Kill { path, matching } => ok(self.kill(caller, self.find_vif(&path)?, matching.as_deref())?),
-            Request::Join { settings, path, policy } => ok(self.join(caller, settings, self.find_vif(&path)?, policy, fds)?),
+            Request::Join { settings, path, policy } => {
+                ok(self.join(caller, settings, self.find_vif(&path)?, policy, fds)?)
+            }
             Request::Publish { ports, guest } => ok(self.publish(self.find_own_guest(caller, guest)?, ports)?),
             Request::Settle { guest } => {
                 self.settle(self.find_own_guest(caller, guest)?);
                 ok(())
             }
             Configure { .. } | Stop if !self.settings.shared => {
-                return Err(format!("{}'s server is private: it has no configuration, and ends with its command", self.settings.name));
+                return Err(format!(
+                    "{}'s server is private: it has no configuration, and ends with its command",
+                    self.settings.name
+                ));
             }
             Configure { file, vifs } => ok(self.configure(&file, &vifs)?),
             Stop => {
@@ -103,7 +110,8 @@ impl Controller {
 
     /// By its id, or else the only one that the caller may watch.
     fn find_guest(&self, caller: Caller, id: Option<u32>) -> Result<GuestId, String> {
-        let wanted = |visitor: &&Visitor| id.is_none_or(|id| id == visitor.terms.serial) && self.may_watch(caller, visitor.id);
+        let wanted =
+            |visitor: &&Visitor| id.is_none_or(|id| id == visitor.terms.serial) && self.may_watch(caller, visitor.id);
         match self.visitors.values().filter(wanted).collect::<Vec<_>>()[..] {
             [visitor] => Ok(visitor.id),
             [] => Err("there is no such guest of yours; `status` lists their ids".into()),
@@ -137,7 +145,12 @@ impl Controller {
         let addresses = address.map_or(vec![unspecified(false), unspecified(true)], |address| vec![address]);
         for (host, guest) in (0..count).map(|offset| (ports.host + offset, ports.guest + offset)) {
             for &ip in &addresses {
-                let why = match orders::give(&Order::Publish { guest: whose, protocol, host: (ip, host).into(), port: guest }) {
+                let why = match orders::give(&Order::Publish {
+                    guest: whose,
+                    protocol,
+                    host: (ip, host).into(),
+                    port: guest,
+                }) {
                     Ok(_) => continue,
                     Err(Errno::AFNOSUPPORT) if address.is_none() => continue,
                     Err(Errno::ACCESS) => format!("it needs privilege; use -p {}:{guest}", host.saturating_add(8000)),

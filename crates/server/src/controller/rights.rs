@@ -29,7 +29,10 @@ impl Caller {
     pub fn must_own_the_server(self) -> Result<(), String> {
         match self {
             Caller::Owner(_) => Ok(()),
-            _ => Err("permission denied: only the server's owner may ask this, from the network that it was started in".into()),
+            _ => {
+                Err("permission denied: only the server's owner may ask this, from the network that it was started in"
+                    .into())
+            }
         }
     }
 }

@@ -66,7 +66,10 @@ struct Lookups {
 fn way_to(ip: IpAddr) -> Option<String> {
     let socket = netlink::open().ok()?;
     let route = Netlink(Fd::of(&socket)).route_to(ip).ok()?;
-    let index = route.attributes.iter().find_map(|part| if let RouteAttribute::Oif(index) = part { Some(*index) } else { None });
+    let index = route
+        .attributes
+        .iter()
+        .find_map(|part| if let RouteAttribute::Oif(index) = part { Some(*index) } else { None });
     rustix::net::netdevice::index_to_name(&socket, index?).ok()
 }
 
@@ -76,7 +79,9 @@ impl Controller {
         let visitor = &self.visitors[&guest];
         let name = || {
             let mut names = self.state.names.rows().map(|(_, name)| name);
-            names.find(|name| name.guest.get() == visitor.terms.serial && name.address.get().ip() == ip).map(|name| name.text())
+            names
+                .find(|name| name.guest.get() == visitor.terms.serial && name.address.get().ip() == ip)
+                .map(|name| name.text())
         };
         let interface = || match &visitor.settings.uplink.interface {
             Some(pinned) if !self.state.guest(guest).is_local(ip) => Some(pinned.clone()),
@@ -104,20 +109,30 @@ impl Controller {
         let attached: HashMap<_, _> = self.attachments().map(|(_, row)| ((row.guest, row.tag), row)).collect();
         for seen in flows(self.state).filter(chosen) {
             let (berth, guest) = (seen.berth, seen.berth.guest.get());
-            let Some(visitor) = self.visitors.get_mut(&guest).filter(|visitor| visitor.terms.sorted != 0) else { continue };
+            let Some(visitor) = self.visitors.get_mut(&guest).filter(|visitor| visitor.terms.sorted != 0) else {
+                continue;
+            };
             let (mut pid, mut tag, new) = (berth.pid.get(), berth.tag.get(), berth.unsorted.get());
             let curious = visitor.settings.pids || attached.keys().any(|key| key.0 == guest);
             if (new && curious) || moved == Some(guest) {
                 let census = &mut visitor.census;
-                let found = searches.entry(guest).or_insert_with(|| if moved == Some(guest) { census.everything() } else { Found::default() });
+                let found = searches
+                    .entry(guest)
+                    .or_insert_with(|| if moved == Some(guest) { census.everything() } else { Found::default() });
                 let claimant = (new && !seen.inbound).then(|| census.claimant(&seen.ends())).flatten();
                 let mut holders = claimant.map_or_else(|| census.holders(found, &seen.ends()), |holder| vec![holder]);
                 pid = if pid == 0 { holders.first().map_or(0, |holder| holder.pid) } else { pid };
                 // The server's place counts if the client has none of its own.
                 if seen.internal && attached.keys().any(|key| key.0 == guest) {
-                    holders.extend(census.holders(found, &Ends { protocol: seen.protocol, local: seen.remote, peer: Some(seen.local) }));
+                    holders.extend(
+                        census.holders(
+                            found,
+                            &Ends { protocol: seen.protocol, local: seen.remote, peer: Some(seen.local) },
+                        ),
+                    );
                 }
-                let of_socket = |holder: &Holder| attached.values().find(|row| row.guest == guest && row.socket == holder.inode);
+                let of_socket =
+                    |holder: &Holder| attached.values().find(|row| row.guest == guest && row.socket == holder.inode);
                 let of_process = |holder: &Holder| attached.get(&(guest, holder.tag)).filter(|row| row.socket == 0);
                 // A connection keeps the place of its listener, or of a socket that has been closed.
                 let kept = attached.get(&(guest, tag)).filter(|row| row.socket != 0 || holders.is_empty());
@@ -172,7 +187,8 @@ impl Controller {
         };
         let chosen = flows(state).filter(|seen| {
             let (guest, vif) = (seen.berth.guest.get(), seen.berth.vif.get());
-            let theirs = self.may_watch(caller, guest) || (matches!(caller, Caller::User(_)) && self.may_use(caller, vif).is_ok());
+            let theirs = self.may_watch(caller, guest)
+                || (matches!(caller, Caller::User(_)) && self.may_use(caller, vif).is_ok());
             self.visitors.contains_key(&guest)
                 && theirs
                 && !ending(seen)

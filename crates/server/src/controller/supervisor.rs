@@ -32,7 +32,8 @@ impl Supervisor {
 
     /// Answers the call that a predecessor died over, if it was this guest's.
     pub fn resume(&mut self, visitor: &mut Visitor) {
-        let waiting = |calls: &Fd| self.roster.caller.get() == visitor.id.0 && self.roster.call.get().is_waiting(*calls);
+        let waiting =
+            |calls: &Fd| self.roster.caller.get() == visitor.id.0 && self.roster.call.get().is_waiting(*calls);
         if let Some(calls) = visitor.calls().filter(waiting) {
             self.answer(visitor, calls, true);
         }
@@ -92,7 +93,13 @@ impl Supervisor {
         })
     }
 
-    fn describe(&mut self, visitor: &mut Visitor, socket: Fd, protocol: Transport, address: SocketAddr) -> Result<GuestSocket> {
+    fn describe(
+        &mut self,
+        visitor: &mut Visitor,
+        socket: Fd,
+        protocol: Transport,
+        address: SocketAddr,
+    ) -> Result<GuestSocket> {
         let is_set = |level, name| socket.get::<i32>(level, name).is_ok_and(|value| value != 0);
         let watch = self.watch(socket);
         if watch.is_none() {

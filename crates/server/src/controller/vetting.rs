@@ -33,8 +33,14 @@ pub fn check(settings: &Settings, handles: Handles, peer: Peer, foreign: bool) -
             && network == handles[other].namespace()
             && network != Ok(peer.network)
     };
-    let is_own = |fd: Fd, target: &str| std::fs::read_link(format!("/proc/self/fd/{}", fd.0)).is_ok_and(|link| link.to_string_lossy().starts_with(target));
-    let table = |handle| rustix::fs::fstatfs(handles[handle]).is_ok_and(|system| system.f_type == rustix::fs::PROC_SUPER_MAGIC) || is_own(handles[handle], "/dev/null");
+    let is_own = |fd: Fd, target: &str| {
+        std::fs::read_link(format!("/proc/self/fd/{}", fd.0))
+            .is_ok_and(|link| link.to_string_lossy().starts_with(target))
+    };
+    let table = |handle| {
+        rustix::fs::fstatfs(handles[handle]).is_ok_and(|system| system.f_type == rustix::fs::PROC_SUPER_MAGIC)
+            || is_own(handles[handle], "/dev/null")
+    };
     let genuine = || {
         SOCKETS.iter().all(socket)
             && process::namespace_owner(handles[Handle::UserNamespace]) == Ok(peer.user)

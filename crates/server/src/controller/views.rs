@@ -43,7 +43,11 @@ impl Controller {
             upgrades: roster.upgrades.get(),
             shared: self.settings.shared,
             config: (!config.is_empty()).then(|| std::ffi::OsStr::from_bytes(config.bytes()).into()),
-            caller: if let Caller::Guest(guest, _) = caller { Some(self.describe_guest(&self.visitors[&guest])) } else { None },
+            caller: if let Caller::Guest(guest, _) = caller {
+                Some(self.describe_guest(&self.visitors[&guest]))
+            } else {
+                None
+            },
             guests: guests.into_iter().map(|visitor| self.describe_guest(visitor)).collect(),
             vifs: self.describe_vifs(vifs),
         }
@@ -76,7 +80,8 @@ impl Controller {
                 if stored.serial.get() != u64::from(terms.serial) {
                     return policy;
                 }
-                let (bytes, packets, drops) = (lane.counters.bytes.get(), lane.counters.packets.get(), lane.counters.drops.get());
+                let (bytes, packets, drops) =
+                    (lane.counters.bytes.get(), lane.counters.packets.get(), lane.counters.drops.get());
                 Lane { bytes, packets, drops, queue_delay_us: lane.queue_delay(now) / MICROSECOND, ..policy }
             });
             Vif {
@@ -163,10 +168,10 @@ pub fn stats(state: &State, settings: &ServerSettings) -> Stats {
 pub fn traffic(state: &State, guest: GuestId) -> Traffic {
     // Before the figures, which are final if this is false.
     let (record, serial) = (state.guest(guest), state.guest(guest).serial.get());
-let draining = record.gone.get() && !record.drained.get();
+    let draining = record.gone.get() && !record.drained.get();
     let names = state.names.rows().filter(|(_, name)| name.guest.get() == serial);
-let names: HashMap<_, _> = names.map(|(_, name)| (name.address.get().ip(), name.text())).collect();
-let rows = || state.hosts.rows().filter(|(_, host)| host.guest.get() == serial);
+    let names: HashMap<_, _> = names.map(|(_, name)| (name.address.get().ip(), name.text())).collect();
+    let rows = || state.hosts.rows().filter(|(_, host)| host.guest.get() == serial);
     let address = |key: &HostKey| Some(key.endpoint.ip()).filter(|ip| !ip.is_unspecified());
     let name = |key: &HostKey| {
         address(key).map_or("(others)".into(), |ip| names.get(&ip).cloned().unwrap_or_else(|| ip.to_string()))
@@ -178,8 +183,11 @@ let rows = || state.hosts.rows().filter(|(_, host)| host.guest.get() == serial);
         .rows()
         .filter(|(_, flow)| flow.phase.get() == Phase::OPEN && flow.guest_id() == guest)
         .map(|(_, flow)| (flow.host_key(), flow.bytes()));
-    let talks =
-        state.conversations.rows().filter(|(_, talk)| talk.is_live() && talk.guest_id() == guest).map(|(_, talk)| (talk.host_key(), talk.bytes()));
+    let talks = state
+        .conversations
+        .rows()
+        .filter(|(_, talk)| talk.is_live() && talk.guest_id() == guest)
+        .map(|(_, talk)| (talk.host_key(), talk.bytes()));
     let mut totals: HashMap<HostKey, [u64; 2]> = HashMap::new();
     for (key, [up, down]) in ended.chain(streams).chain(talks) {
         let total = totals.entry(key).or_default();

@@ -56,7 +56,13 @@ impl Controller {
     }
 
     /// Adds a VIF that goes when nothing uses it, under a name like the one wished for.
-    pub(super) fn make_transient(&mut self, caller: Caller, parent: VifId, wish: &str, change: &VifChange) -> Result<(VifId, Changed), String> {
+    pub(super) fn make_transient(
+        &mut self,
+        caller: Caller,
+        parent: VifId,
+        wish: &str,
+        change: &VifChange,
+    ) -> Result<(VifId, Changed), String> {
         self.may_use(caller, parent)?;
         let stem = Some(&wish[..wish.floor_char_boundary(56)]).filter(|stem| catalog::is_name(stem)).unwrap_or("guest");
         let mut names = [stem.to_owned()].into_iter().chain((2..).map(|number| format!("{stem}-{number}")));
@@ -64,7 +70,14 @@ impl Controller {
         self.make_vif(caller, parent, &name, Tenure::TRANSIENT, change)
     }
 
-    fn make_vif(&mut self, caller: Caller, mut parent: VifId, name: &str, tenure: Tenure, change: &VifChange) -> Result<(VifId, Changed), String> {
+    fn make_vif(
+        &mut self,
+        caller: Caller,
+        mut parent: VifId,
+        name: &str,
+        tenure: Tenure,
+        change: &VifChange,
+    ) -> Result<(VifId, Changed), String> {
         self.may_give(caller, change)?;
         let (owner, maker) = match caller {
             Caller::Guest(guest, _) => (self.visitors[&guest].terms.user, self.visitors[&guest].terms.serial),
@@ -163,13 +176,16 @@ impl Controller {
     pub(super) fn remove_spent_vifs(&mut self) -> bool {
         let is_spent = |controller: &Controller, vif: VifId| {
             let terms = controller.catalog.terms(vif);
-            let kept = terms.tenure == Tenure::ADDED && controller.visitors.values().any(|guest| guest.terms.serial == terms.maker);
+            let kept = terms.tenure == Tenure::ADDED
+                && controller.visitors.values().any(|guest| guest.terms.serial == terms.maker);
             let in_use = controller.visitors.values().any(|guest| guest.terms.vif == vif)
                 || controller.attachments().any(|(_, attachment)| attachment.vif == vif);
             !kept && !in_use && controller.catalog.is_leaf(vif)
         };
         let mut any = false;
-        while let spent @ [_, ..] = &self.catalog.mortal.iter().copied().filter(|&vif| is_spent(self, vif)).collect::<Vec<_>>()[..] {
+        while let spent @ [_, ..] =
+            &self.catalog.mortal.iter().copied().filter(|&vif| is_spent(self, vif)).collect::<Vec<_>>()[..]
+        {
             spent.iter().for_each(|&vif| self.catalog.remove(vif));
             any = true;
         }
@@ -186,7 +202,8 @@ impl Controller {
             let shapes = terms.shapes.map(|old| Shape { seed: old.seed, edition: old.edition, ..Shape::default() });
             VifTerms { shapes, tenure, owner, maker: 0, matching: Text::default(), ..terms }
         };
-        let declared = (0..self.policies.vifs.used()).map(VifId).filter(|&vif| self.catalog.terms(vif).tenure == Tenure::DECLARED);
+        let declared =
+            (0..self.policies.vifs.used()).map(VifId).filter(|&vif| self.catalog.terms(vif).tenure == Tenure::DECLARED);
         let mut dropped: std::collections::BTreeSet<_> = declared.collect();
         let mut known = HashMap::from([(Vec::new(), VifId::ROOT)]);
         for change in vifs {
@@ -199,7 +216,9 @@ impl Controller {
                     Some(&vif) => vif,
                     None => {
                         let parent = known.get(above).copied().map_or_else(|| self.follow(above), Ok).map_err(about)?;
-                        draft.add(VifTerms { parent, name: Text::new(name).unwrap_or_default(), ..VifTerms::default() }).map_err(about)?
+                        draft
+                            .add(VifTerms { parent, name: Text::new(name).unwrap_or_default(), ..VifTerms::default() })
+                            .map_err(about)?
                     }
                 },
             };
@@ -228,7 +247,9 @@ impl Controller {
         self.policies.config.set(file);
         self.tidy();
         let lingering = dropped.into_iter().filter(|&vif| self.catalog.terms(vif).tenure == Tenure::TRANSIENT);
-        let warn = |vif| format!("{}: it is no longer in the file, and goes once nothing is in it or below it", self.spell(vif));
+        let warn = |vif| {
+            format!("{}: it is no longer in the file, and goes once nothing is in it or below it", self.spell(vif))
+        };
         changed.warnings.extend(lingering.map(warn));
         Ok(changed)
     }

@@ -74,7 +74,9 @@ impl Visitor {
             Ok(())
         });
         if let Some(errno) = result.err().filter(|&errno| errno != Errno::SRCH) {
-            let message = format!("cannot give the command the host's addresses: {errno}; it has only the loopback until they change");
+            let message = format!(
+                "cannot give the command the host's addresses: {errno}; it has only the loopback until they change"
+            );
             roster.tell(self.handles[Handle::Notices], &message);
         }
     }
@@ -86,9 +88,12 @@ impl Visitor {
             return Ok(());
         }
         self.amend(|terms| terms.detour = UNSETTLED);
-        let opened = if self.handles[Handle::LoopbackTap].is_some() { Ok(()) } else { self.open_taps().map_err(describe) };
+        let opened =
+            if self.handles[Handle::LoopbackTap].is_some() { Ok(()) } else { self.open_taps().map_err(describe) };
         let switched = opened.and_then(|()| detour::switch(&self.settings, self.handles, wanted));
-        switched.map_err(|why| format!("cannot impair the TCP of {}: {why}; `weir doctor` may say why", self.settings.name))?;
+        switched.map_err(|why| {
+            format!("cannot impair the TCP of {}: {why}; `weir doctor` may say why", self.settings.name)
+        })?;
         self.amend(|terms| terms.detour = detour);
         Ok(())
     }
@@ -127,7 +132,9 @@ impl Controller {
             let id = GuestId(id);
             match orders::give(&Order::Lend(id)) {
                 Ok((_, mut fds)) => {
-                    let taps = fds.split_off(fds.len().min(Handle::Calls as usize + usize::from(self.policies.settings_of(id).supervised)));
+                    let taps = fds.split_off(
+                        fds.len().min(Handle::Calls as usize + usize::from(self.policies.settings_of(id).supervised)),
+                    );
                     let handles = Handles::default().with(Handle::Notices, fds).with(Handle::RelayTap, taps);
                     let mut visitor = Visitor::new(self.policies, id, handles);
                     visitor.mirror(self.shared.roster);
@@ -146,7 +153,14 @@ impl Controller {
         Ok(())
     }
 
-    pub(super) fn join(&mut self, caller: Caller, settings: Settings, vif: VifId, policy: Policy, fds: Vec<OwnedFd>) -> Result<Joined, String> {
+    pub(super) fn join(
+        &mut self,
+        caller: Caller,
+        settings: Settings,
+        vif: VifId,
+        policy: Policy,
+        fds: Vec<OwnedFd>,
+    ) -> Result<Joined, String> {
         if let Caller::Guest(..) = caller {
             return Err("permission denied: a guest cannot bring another to its server".into());
         }
@@ -162,15 +176,19 @@ impl Controller {
         }
         self.may_use(caller, vif)?;
         let id = self.vacancy(caller)?;
-        let stored = serde_json::to_vec(&settings).ok().and_then(Text::new).ok_or("the guest's settings are too long")?;
+        let stored =
+            serde_json::to_vec(&settings).ok().and_then(Text::new).ok_or("the guest's settings are too long")?;
 
         let change = VifChange { policy, ..VifChange::default() };
         let (vif, warnings) = match (change.policy.is_empty(), self.settings.shared) {
             (true, _) => (vif, Vec::new()),
             (_, false) => (vif, self.set_vif(caller, vif, &change)?.warnings),
-            (_, true) => self.make_transient(caller, vif, &settings.name, &change).map(|(vif, made)| (vif, made.warnings))?,
+            (_, true) => {
+                self.make_transient(caller, vif, &settings.name, &change).map(|(vif, made)| (vif, made.warnings))?
+            }
         };
-        let first_port = || std::fs::read_to_string("/proc/sys/net/ipv4/ip_unprivileged_port_start").ok()?.trim().parse().ok();
+        let first_port =
+            || std::fs::read_to_string("/proc/sys/net/ipv4/ip_unprivileged_port_start").ok()?.trim().parse().ok();
         self.policies.settings[id.0 as usize].set(stored);
         self.policies.guests[id.0].set(GuestTerms {
             network,
@@ -200,19 +218,24 @@ impl Controller {
     fn vacancy(&self, caller: Caller) -> Result<GuestId, String> {
         let table = &self.policies.guests;
         if !self.settings.shared && !self.visitors.is_empty() {
-            return Err(format!("{}'s server is private; only the shared server takes more guests", self.settings.name));
+            return Err(format!(
+                "{}'s server is private; only the shared server takes more guests",
+                self.settings.name
+            ));
         }
         let theirs = self.visitors.values().filter(|visitor| visitor.terms.user == caller.peer().user).count();
         if matches!(caller, Caller::User(_)) && theirs >= MOST_OF_A_USER {
             return Err(format!("a user may have {MOST_OF_A_USER} guests at most on another's server; let some end"));
         }
-        let vacant = table.rows().find(|(_, row)| row.get().serial == 0).map(|(id, _)| id).or_else(|| table.push(|_| {}));
+        let vacant =
+            table.rows().find(|(_, row)| row.get().serial == 0).map(|(id, _)| id).or_else(|| table.push(|_| {}));
         vacant.map(GuestId).ok_or(format!("a server has {MOST_GUESTS} guests at most; run several commands in one"))
     }
 
     fn joined(&self, guest: GuestId, warnings: Vec<String>) -> Joined {
         let visitor = &self.visitors[&guest];
-        let impaired = self.catalog.ancestry(visitor.terms.vif).any(|(_, terms)| terms.shapes.iter().any(Shape::needs_packets));
+        let impaired =
+            self.catalog.ancestry(visitor.terms.vif).any(|(_, terms)| terms.shapes.iter().any(Shape::needs_packets));
         Joined { guest: self.describe_guest(visitor), warnings, impaired }
     }
 
@@ -237,7 +260,8 @@ impl Controller {
     /// Forgets the guests that the worker has let go, and what was theirs.
     pub(super) fn see_visitors_off(&mut self) {
         let state = self.state;
-        let left: Vec<_> = self.visitors.extract_if(.., |&id, visitor| state.guest(id).serial.get() != visitor.terms.serial).collect();
+        let left: Vec<_> =
+            self.visitors.extract_if(.., |&id, visitor| state.guest(id).serial.get() != visitor.terms.serial).collect();
         if left.is_empty() {
             return;
         }

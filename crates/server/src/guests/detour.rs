@@ -26,7 +26,8 @@ fn place(tap: Tap, settings: &Settings) -> (Handle, Handle, u32) {
 
 /// Makes the three taps, which capture nothing yet. A child does it, since it must enter the namespaces.
 pub fn open_taps(settings: &Settings, handles: Handles) -> Result<Vec<OwnedFd>> {
-    let values = FROM_HOST.map(|name| (name, std::fs::read_to_string(format!("/proc/sys/net/{name}")).unwrap_or_default()));
+    let values =
+        FROM_HOST.map(|name| (name, std::fs::read_to_string(format!("/proc/sys/net/{name}")).unwrap_or_default()));
     let open = |tap| {
         let (namespace, _, index) = place(tap, settings);
         enter_network(handles[namespace])?;

@@ -81,14 +81,19 @@ pub fn kernel_version() -> (u32, u32) {
 }
 
 /// Whether a packet socket can carry many datagrams in one frame.
-pub fn segments_datagrams(batch: bool) -> bool { batch && kernel_version() >= (6, 2)
+pub fn segments_datagrams(batch: bool) -> bool {
+    batch && kernel_version() >= (6, 2)
 }
 
 /// Whether this process is in a guest's network namespace.
 pub fn is_inside() -> bool {
-let links = netlink::open().and_then(|socket| Netlink(Fd::of(&socket)).dump(Message::GetLink(LinkMessage::default())));
-let ours = LinkAttribute::Address(LINK_ADDRESS.into());
-links.unwrap_or_default().iter().any(|link| matches!(link, Message::NewLink(link) if link.attributes.contains(&ours)))
+    let links =
+        netlink::open().and_then(|socket| Netlink(Fd::of(&socket)).dump(Message::GetLink(LinkMessage::default())));
+    let ours = LinkAttribute::Address(LINK_ADDRESS.into());
+    links
+        .unwrap_or_default()
+        .iter()
+        .any(|link| matches!(link, Message::NewLink(link) if link.attributes.contains(&ours)))
 }
 
 /// The relay's end differs in index from the guest's, or the kernel is slow to bring it up.
@@ -216,7 +221,10 @@ pub fn filter_ingress(netlink: Netlink, index: u32, code: Vec<u8>) -> Result<(),
     let mut queue = TcMessage::with_index(index.cast_signed());
     (queue.header.handle, queue.header.parent) = (ingress, TcHandle::INGRESS);
     queue.attributes.push(TcAttribute::Kind("ingress".into()));
-    match netlink.create_once(Message::NewQueueDiscipline(queue)) { Ok(()) | Err(Errno::EXIST) => {} Err(errno) => return Err(Step::Filter.failed()(errno)), }
+    match netlink.create_once(Message::NewQueueDiscipline(queue)) {
+        Ok(()) | Err(Errno::EXIST) => {}
+        Err(errno) => return Err(Step::Filter.failed()(errno)),
+    }
 
     let length = u16::try_from(code.len() / 8).unwrap_or(0);
     let options =

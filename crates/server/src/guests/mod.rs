@@ -6,7 +6,7 @@ mod link;
 pub(crate) mod mirror;
 mod refusal;
 
-pub(crate) use link::{relay_index, segments_datagrams};
 pub use link::is_inside;
+pub(crate) use link::{relay_index, segments_datagrams};
 pub use mirror::check_uplink;
 pub use refusal::{Step, StepError};

@@ -34,8 +34,8 @@ pub(crate) const COMPATIBLE: &str = "compatible";
 pub(crate) struct Shared {
     pub state: &'static State,
     pub policies: &'static Policies,
-pub roster: &'static Roster,
-/// The path of the control socket.
+    pub roster: &'static Roster,
+    /// The path of the control socket.
     pub socket: &'static str,
 }
 
@@ -59,7 +59,8 @@ pub fn run(socket: String) -> Result<(), String> {
     }
     grow_table();
     let (upgraded, old_spare) = (roster.pid(Role::Keeper) != 0, roster.pid(Role::Spare));
-    let mut keeper = Keeper::new(Shared { state, policies: Policies::open(fixed::POLICY)?, roster, socket: socket.leak() });
+    let mut keeper =
+        Keeper::new(Shared { state, policies: Policies::open(fixed::POLICY)?, roster, socket: socket.leak() });
     if upgraded {
         // The old spare stands by until there is a new one. Its table is a copy of ours
         // only for as long as no worker runs.
@@ -139,7 +140,9 @@ impl Keeper {
             }
             if self.reap() {
                 // The path of a server that was stopped may be its successor's by now.
-if !self.shared.policies.stopping.get() { let _ = std::fs::remove_file(self.shared.socket); }
+                if !self.shared.policies.stopping.get() {
+                    let _ = std::fs::remove_file(self.shared.socket);
+                }
                 self.end_children(&[Role::Spare, Role::Controller, Role::Porter]);
                 return;
             }

@@ -39,10 +39,10 @@ pub struct State {
     pub journal: Journal,
     pub counters: Counters,
     /// Once the table of names is full, the row to replace next.
-pub oldest_name: Cell<u32>,
+    pub oldest_name: Cell<u32>,
     /// The inotify instance that reports the guests' closed sockets.
     pub watcher: Cell<Fd>,
-    
+
     pub pipes: [Cell<[Fd; 2]>; PIPES],
     pub trays: [netweir_sys::tray::Tray; 8],
     pub doors: [Door; 256],
@@ -50,10 +50,10 @@ pub oldest_name: Cell<u32>,
     pub ports: Table<Port, 65536>,
     pub conversations: Table<Conversation, 16384>,
     pub hosts: Table<Host, 65536>,
-pub names: Table<Name, MOST_NAMES>,
-/// These two have the rows of the policy mapping.
-pub guests: Table<Guest, MOST_GUESTS>,
-pub vifs: [Vif; MOST_VIFS],
+    pub names: Table<Name, MOST_NAMES>,
+    /// These two have the rows of the policy mapping.
+    pub guests: Table<Guest, MOST_GUESTS>,
+    pub vifs: [Vif; MOST_VIFS],
 }
 
 /// What the worker is in the middle of. The kernel writes what it hands over straight
@@ -71,8 +71,8 @@ pub struct Journal {
     /// Frames from the link and from the loopback, zeroed once handled.
     pub signals: [[Cell<[u8; SIGNAL_SIZE]>; 16]; 2],
     /// Whose those frames are.
-pub signalling: [Cell<GuestId>; 2],
-/// inotify's events, each as its watch, mask, cookie and length.
+    pub signalling: [Cell<GuestId>; 2],
+    /// inotify's events, each as its watch, mask, cookie and length.
     pub closed: Cell<[[i32; 4]; 16]>,
 }
 

@@ -27,8 +27,8 @@ impl Phase {
     pub const OPEN: Phase = Phase(4);
     /// The host could not connect, and the guest is being told.
     pub const REFUSED: Phase = Phase(5);
-/// It waits to be sorted, for a block to be lifted, or for its SYN's delay.
-pub const HELD: Phase = Phase(6);
+    /// It waits to be sorted, for a block to be lifted, or for its SYN's delay.
+    pub const HELD: Phase = Phase(6);
 }
 
 /// Whose a flow is, and where in the tree.
@@ -57,8 +57,8 @@ pub struct Flow {
     /// By [`Side`]. The guest's is none while it is on the shelf.
     pub sockets: [Cell<Fd>; 2],
     pub berth: Berth,
-/// What the sockets are set up for.
-pub paced: Cell<Pacing>,
+    /// What the sockets are set up for.
+    pub paced: Cell<Pacing>,
     pub phase: Cell<Phase>,
     /// The guest's end is on its loopback.
     pub local: Flag,
@@ -86,8 +86,8 @@ pub paced: Cell<Pacing>,
     /// The relay probes the guest's half-closed socket, which may vanish without a word.
     pub watched: Flag,
     pub held_size: Cell<u8>,
-/// Of the guest's SYN.
-pub tos: Cell<u8>,
+    /// Of the guest's SYN.
+    pub tos: Cell<u8>,
     pub guest: Cell<Endpoint>,
     /// As the guest sees it.
     pub remote: Cell<Endpoint>,
@@ -120,13 +120,17 @@ impl Flow {
         self.phase.get() == Phase::OPEN && !self.socket(Side::Guest).is_some()
     }
 
-    pub fn ends(&self) -> (Endpoint, Endpoint) { (self.guest.get(), self.remote.get()) }
+    pub fn key(&self) -> (GuestId, Endpoint, Endpoint) {
+        (self.guest_id(), self.guest.get(), self.remote.get())
+    }
 
-pub fn key(&self) -> (GuestId, Endpoint, Endpoint) { (self.guest_id(), self.guest.get(), self.remote.get()) }
+    pub fn guest_id(&self) -> GuestId {
+        self.berth.guest.get()
+    }
 
-pub fn guest_id(&self) -> GuestId { self.berth.guest.get() }
-
-pub fn vif(&self) -> VifId { self.berth.vif.get() }
+    pub fn vif(&self) -> VifId {
+        self.berth.vif.get()
+    }
 
     pub fn device(&self) -> Device {
         if self.local.get() { Device::Loopback } else { Device::Link }
@@ -160,10 +164,10 @@ pub struct Door {
     pub socket: Cell<Fd>,
     pub port: Cell<u16>,
     pub v6: Flag,
-pub last_used: Cell<u64>,
-pub guest_id: Cell<GuestId>,
-/// The receive buffer that it hands down, or zero for the usual.
-pub buffer: Cell<u64>,
+    pub last_used: Cell<u64>,
+    pub guest_id: Cell<GuestId>,
+    /// The receive buffer that it hands down, or zero for the usual.
+    pub buffer: Cell<u64>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, FromBytes)]
@@ -225,10 +229,10 @@ pub struct Port {
     /// The order that made it, so that a repeated order finds it.
     pub order: Cell<u64>,
     pub last_used: Cell<u64>,
-/// What it hands down to the sockets that it accepts.
-pub paced: Cell<Pacing>,
-pub guest_id: Cell<GuestId>,
-pub socket: Cell<Fd>,
+    /// What it hands down to the sockets that it accepts.
+    pub paced: Cell<Pacing>,
+    pub guest_id: Cell<GuestId>,
+    pub socket: Cell<Fd>,
     /// The inotify watch on the guest's socket, or zero if the controller polls for it.
     pub watch: Cell<i32>,
     pub guest: Cell<Endpoint>,
@@ -264,9 +268,9 @@ pub struct Conversation {
     pub bytes: [Cell<u64>; 2],
     pub last_used: Cell<u64>,
     pub berth: Berth,
-pub port: Cell<u32>,
-/// For internal TCP, by direction: the last acknowledgement number.
-pub acknowledged: [Cell<u32>; 2],
+    pub port: Cell<u32>,
+    /// For internal TCP, by direction: the last acknowledgement number.
+    pub acknowledged: [Cell<u32>; 2],
     pub guest: Cell<Endpoint>,
     /// The host's address that the peer last sent to.
     pub asked: Cell<Endpoint>,
@@ -278,22 +282,29 @@ pub acknowledged: [Cell<u32>; 2],
     pub inbound: Flag,
     /// The host's route refuses segmentation offload.
     pub unsegmented: Flag,
-/// It is between two of the guest's own sockets, and has no port. `remote` is the server.
-pub internal: Flag,
-/// For internal TCP, by direction: a FIN or a reset has passed.
-pub closed: [Flag; 2],
-pub killed: Flag,
+    /// It is between two of the guest's own sockets, and has no port. `remote` is the server.
+    pub internal: Flag,
+    /// For internal TCP, by direction: a FIN or a reset has passed.
+    pub closed: [Flag; 2],
+    pub killed: Flag,
 }
 
 impl Conversation {
     pub fn is_live(&self) -> bool {
-        self.live.get() != 0 }
+        self.live.get() != 0
+    }
 
-pub fn guest_id(&self) -> GuestId { self.berth.guest.get() }
+    pub fn guest_id(&self) -> GuestId {
+        self.berth.guest.get()
+    }
 
-pub fn vif(&self) -> VifId { self.berth.vif.get() }
+    pub fn vif(&self) -> VifId {
+        self.berth.vif.get()
+    }
 
-pub fn is_closed(&self) -> bool { self.closed.iter().all(Flag::get) }
+    pub fn is_closed(&self) -> bool {
+        self.closed.iter().all(Flag::get)
+    }
 
     pub fn device(&self) -> Device {
         if self.local.get() { Device::Loopback } else { Device::Link }
@@ -333,8 +344,8 @@ pub struct Host {
     /// New flows that a quota refused.
     pub refused: Cell<u64>,
     pub key: Cell<HostKey>,
-/// The guest's serial number; zero in a free row.
-pub guest: Cell<u32>,
+    /// The guest's serial number; zero in a free row.
+    pub guest: Cell<u32>,
 }
 
 /// The name by which the guest last looked up an address.
@@ -342,8 +353,8 @@ pub guest: Cell<u32>,
 #[repr(C)]
 pub struct Name {
     /// The guest's serial number.
-pub guest: Cell<u32>,
-pub address: Cell<Endpoint>,
+    pub guest: Cell<u32>,
+    pub address: Cell<Endpoint>,
     /// ASCII, padded with zeroes.
     pub text: Cell<[u8; 254]>,
 }

@@ -3,9 +3,9 @@
 
 use netweir_sys::{Fd, TcpInfo};
 use netweir_tree::{MILLISECOND, Path};
-use zerocopy::FromBytes;
 use std::cell::Cell;
 use std::ops::Range;
+use zerocopy::FromBytes;
 
 /// The kernel's first receive buffer. Above it, autotuning follows what we read.
 const DEFAULT_BUFFER: u64 = 128 << 10;
@@ -84,9 +84,11 @@ impl Pacing {
     }
 
     /// What holds once the host socket is prepared, while there is none for the guest.
-pub fn on_host_only(self) -> Pacing { Pacing { guest_buffer: 0, ..self } }
+    pub fn on_host_only(self) -> Pacing {
+        Pacing { guest_buffer: 0, ..self }
+    }
 
-/// Whether the host socket takes only a little at a time.
+    /// Whether the host socket takes only a little at a time.
     pub fn bounds_unsent(self) -> bool {
         self.up != 0 || self.background[0] != 0
     }

@@ -25,9 +25,11 @@ pub fn unspecified(v6: bool) -> IpAddr {
 }
 
 #[derive(Default)]
-pub struct Sockets { pins: Uplink, link_index: u32,
-/// We may have privileges that the guest's user lacks.
-lowest_port: u32,
+pub struct Sockets {
+    pins: Uplink,
+    link_index: u32,
+    /// We may have privileges that the guest's user lacks.
+    lowest_port: u32,
 }
 
 impl Sockets {
@@ -93,7 +95,8 @@ impl Sockets {
     }
 
     /// A TCP socket that is ready to connect to `target`.
-    pub fn outgoing(&self, blank: Fd, target: SocketAddr, local: bool) -> Result<Fd> { self.prepare(blank, Protocol::TCP, target.is_ipv6(), local, |socket| {
+    pub fn outgoing(&self, blank: Fd, target: SocketAddr, local: bool) -> Result<Fd> {
+        self.prepare(blank, Protocol::TCP, target.is_ipv6(), local, |socket| {
             if local || self.pins.source.is_none() {
                 return Ok(());
             }

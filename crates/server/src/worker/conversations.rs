@@ -15,7 +15,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 /// The guest's end, or the client's, comes first.
 pub type Key = (GuestId, Protocol, Endpoint, Endpoint);
 
-fn key_of(talk: &Conversation) -> Key { (talk.guest_id(), talk.protocol.get(), talk.guest.get(), talk.remote.get()) }
+fn key_of(talk: &Conversation) -> Key {
+    (talk.guest_id(), talk.protocol.get(), talk.guest.get(), talk.remote.get())
+}
 
 pub struct Conversations {
     slots: Slots,
@@ -23,9 +25,9 @@ pub struct Conversations {
     index: FxHashMap<(u32, Endpoint), u32>,
     by_port: FxHashMap<u32, FxHashSet<u32>>,
     internal: FxHashMap<Key, u32>,
-templates: FxHashMap<u32, Template>,
-/// How many each guest has.
-counts: FxHashMap<GuestId, u32>,
+    templates: FxHashMap<u32, Template>,
+    /// How many each guest has.
+    counts: FxHashMap<GuestId, u32>,
     /// The last one that the guest sent on, by its protocol and addresses.
     last_up: Option<(Key, u32)>,
     /// The next to consider for eviction.
@@ -39,8 +41,8 @@ impl Conversations {
             index: FxHashMap::default(),
             by_port: FxHashMap::default(),
             internal: FxHashMap::default(),
-templates: FxHashMap::default(),
-counts: FxHashMap::default(),
+            templates: FxHashMap::default(),
+            counts: FxHashMap::default(),
             last_up: None,
             hand: 0,
         };
@@ -49,15 +51,20 @@ counts: FxHashMap::default(),
     }
 
     fn insert(&mut self, id: u32, talk: &Conversation) {
-*self.counts.entry(talk.guest_id()).or_default() += 1;
-if talk.internal.get() { self.internal.insert(key_of(talk), id); return; }
-self.index.insert((talk.port.get(), talk.remote.get()), id);
+        *self.counts.entry(talk.guest_id()).or_default() += 1;
+        if talk.internal.get() {
+            self.internal.insert(key_of(talk), id);
+            return;
+        }
+        self.index.insert((talk.port.get(), talk.remote.get()), id);
         self.by_port.entry(talk.port.get()).or_default().insert(id);
     }
 
-    pub fn find_internal(&self, key: Key) -> Option<u32> { self.internal.get(&key).copied() }
+    pub fn find_internal(&self, key: Key) -> Option<u32> {
+        self.internal.get(&key).copied()
+    }
 
-pub fn find(&self, port: u32, remote: Endpoint) -> Option<u32> {
+    pub fn find(&self, port: u32, remote: Endpoint) -> Option<u32> {
         self.index.get(&(port, remote)).copied()
     }
 }
@@ -95,10 +102,15 @@ impl Worker {
                 id
             }
             None => {
-let (whose, protocol) = (self.state.ports[port].guest_id.get(), self.state.ports[port].protocol.get());
-let local = self.state.guest(whose).is_local(remote.ip());
-self.add_conversation((whose, protocol, self.guest_address(port, asked), remote), Some(port), local, true)?
-}
+                let (whose, protocol) = (self.state.ports[port].guest_id.get(), self.state.ports[port].protocol.get());
+                let local = self.state.guest(whose).is_local(remote.ip());
+                self.add_conversation(
+                    (whose, protocol, self.guest_address(port, asked), remote),
+                    Some(port),
+                    local,
+                    true,
+                )?
+            }
         };
         self.state.conversations[id].asked.set(Endpoint::new(asked, 0));
         Ok(self.touch(id))
@@ -113,7 +125,9 @@ self.add_conversation((whose, protocol, self.guest_address(port, asked), remote)
     pub(super) fn touch(&self, id: u32) -> u32 {
         let talk = &self.state.conversations[id];
         talk.last_used.set(self.now);
-        if !talk.internal.get() { self.state.ports[talk.port.get()].last_used.set(self.now); }
+        if !talk.internal.get() {
+            self.state.ports[talk.port.get()].last_used.set(self.now);
+        }
         id
     }
 
@@ -198,7 +212,10 @@ self.add_conversation((whose, protocol, self.guest_address(port, asked), remote)
     /// Whether datagrams from the guest still wait to leave by this port.
     pub(super) fn has_backlog(&self, port: u32) -> bool {
         let backlog = &self.guests[self.state.ports[port].guest_id.get()].backlog[Direction::Up];
-self.conversations.by_port.get(&port).is_some_and(|ids| ids.iter().any(|&id| backlog.holds(id) || self.parcels.holds(id)))
+        self.conversations
+            .by_port
+            .get(&port)
+            .is_some_and(|ids| ids.iter().any(|&id| backlog.holds(id) || self.parcels.holds(id)))
     }
 
     /// The headers of this conversation's frames to the guest.

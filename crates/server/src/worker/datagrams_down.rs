@@ -45,7 +45,8 @@ impl Worker {
             let Some((_, conversation)) = last else { continue };
             let (ttl, tos) = (message.ttl.unwrap_or(DEFAULT_TTL), message.tos);
             for data in runs::segments(data, message.segment) {
-                if remote.port() == DNS_PORT { self.ledger.overhear(port.guest_id.get(), data);
+                if remote.port() == DNS_PORT {
+                    self.ledger.overhear(port.guest_id.get(), data);
                 }
                 datagrams.push(Datagram { conversation, ttl, tos, data });
             }
@@ -58,9 +59,9 @@ impl Worker {
     fn peer(&self, port: &Port, message: &Received) -> Option<Endpoint> {
         let peer = Endpoint::from(message.peer?);
         match port.origin.get() {
-            Origin::DNS_MAPPING => {
-                Some(port.host.get()).filter(|asked| self.guests[port.guest_id.get()].uplink.redirect(asked.address()) == Some(peer.address()))
-            }
+            Origin::DNS_MAPPING => Some(port.host.get()).filter(|asked| {
+                self.guests[port.guest_id.get()].uplink.redirect(asked.address()) == Some(peer.address())
+            }),
             _ if port.protocol.get() == Protocol::PING => Some(Endpoint::new(peer.ip(), 0)),
             _ => Some(peer),
         }
@@ -79,7 +80,14 @@ impl Worker {
             Origin::DNS_MAPPING => icmp::Error::unreachable(icmp::Unreachable::Port, remote.ip()),
             _ => icmp::Error { kind: error.kind, code: error.code, info: error.info },
         };
-        self.report_error((talk.guest_id(), talk.device()), relayed, error.sender, port.protocol.get(), (guest, remote), message.data);
+        self.report_error(
+            (talk.guest_id(), talk.device()),
+            relayed,
+            error.sender,
+            port.protocol.get(),
+            (guest, remote),
+            message.data,
+        );
         Some(())
     }
 
@@ -117,8 +125,10 @@ impl Worker {
                 );
             }
             self.meter.enter(Layer::Guest);
-outbox.send(self.state.guest(guest).fd(Handle::datagrams(device)), |index, _| self.count_drops(runs[index][0].conversation, Direction::Down, runs[index].len()));
-self.meter.enter(Layer::Flow);
+            outbox.send(self.state.guest(guest).fd(Handle::datagrams(device)), |index, _| {
+                self.count_drops(runs[index][0].conversation, Direction::Down, runs[index].len())
+            });
+            self.meter.enter(Layer::Flow);
         }
     }
 

@@ -1,8 +1,7 @@
 //! Datagrams and pings from the guest to the host's sockets.
 
-use super::outbound::unreachable;
 use super::Worker;
-use netweir_wire::detour::Tap;
+use super::outbound::unreachable;
 use crate::state::{Conversation, GuestId, Handle, Layer, Protocol};
 use netweir_flow::Endpoint;
 use netweir_flow::runs::{self, Datagram};
@@ -10,6 +9,7 @@ use netweir_sys::datagram::{Envelope, Outbox};
 use netweir_sys::{Errno, packet};
 use netweir_tree::Direction;
 use netweir_wire::classify::{self, Verdicts};
+use netweir_wire::detour::Tap;
 use netweir_wire::{DEFAULT_TTL, Device, Frame, Ip, MTU, Packet, UDP, UDP_HEADER, Udp, build, icmp};
 
 pub const BATCH: usize = 64;
@@ -21,16 +21,21 @@ impl Worker {
 
     /// Reads what the guest has sent so far, within a bound, in case it is still sending.
     pub(super) fn read_waiting_frames(&mut self, whose: GuestId) {
-let (batch, tapped) = (self.batch(), !self.guests[whose].settings.loopback.is_empty());
-let mut exhaust = |read: &dyn Fn(&mut Worker) -> usize| (0..4096 / batch).any(|_| read(self) < batch);
-if tapped { exhaust(&|worker| worker.read_tap(whose, Tap::Loopback)); }
-for device in [Device::Link, Device::Loopback] { exhaust(&|worker| worker.read_frames(whose, device)); } }
+        let (batch, tapped) = (self.batch(), !self.guests[whose].settings.loopback.is_empty());
+        let mut exhaust = |read: &dyn Fn(&mut Worker) -> usize| (0..4096 / batch).any(|_| read(self) < batch);
+        if tapped {
+            exhaust(&|worker| worker.read_tap(whose, Tap::Loopback));
+        }
+        for device in [Device::Link, Device::Loopback] {
+            exhaust(&|worker| worker.read_frames(whose, device));
+        }
+    }
 
     /// Handles one batch, and returns its size.
     pub(super) fn read_frames(&mut self, whose: GuestId, device: Device) -> usize {
         let (mut inbox, most) = (std::mem::take(&mut self.inbox), self.batch());
         let socket = self.state.guest(whose).fd(Handle::datagrams(device));
-let count = self.meter.within(Layer::Guest, || inbox.receive(socket, most, 0)).unwrap_or(0);
+        let count = self.meter.within(Layer::Guest, || inbox.receive(socket, most, 0)).unwrap_or(0);
         let mut datagrams = Vec::with_capacity(count);
         for bytes in (0..count).map(|index| inbox.data(index)) {
             self.meter.frames(1, bytes.len());
@@ -43,7 +48,12 @@ let count = self.meter.within(Layer::Guest, || inbox.receive(socket, most, 0)).u
                 self.meter.copied(payload.len());
                 // It is not in the inbox, so it leaves now, behind what came before it.
                 let mut all = std::mem::take(&mut datagrams);
-                self.sort((whose, device), &Packet { ip: packet.ip, fragment: None, payload: &payload }, None, &mut all);
+                self.sort(
+                    (whose, device),
+                    &Packet { ip: packet.ip, fragment: None, payload: &payload },
+                    None,
+                    &mut all,
+                );
                 self.forward(Direction::Up, &all);
             }
         }
@@ -54,7 +64,9 @@ let count = self.meter.within(Layer::Guest, || inbox.receive(socket, most, 0)).u
     }
 
     /// Adds the datagrams in a whole packet to those that are to leave.
-    fn sort<'a>(&mut self, from @ (whose, device): (GuestId, Device),
+    fn sort<'a>(
+        &mut self,
+        from @ (whose, device): (GuestId, Device),
         packet: &Packet<'a>,
         segment: Option<u16>,
         out: &mut Vec<Datagram<&'a [u8]>>,
@@ -63,7 +75,8 @@ let count = self.meter.within(Layer::Guest, || inbox.receive(socket, most, 0)).u
         let udp = (ip.protocol == UDP).then(|| Udp::parse(ip, packet.payload)).flatten().filter(Udp::is_whole);
         match (device, udp) {
             (Device::Link, _) if self.is_forged(ip.source, ip.destination) => {
-                self.tree[Direction::Up].count_drops(self.guests[whose].terms.vif, 1) }
+                self.tree[Direction::Up].count_drops(self.guests[whose].terms.vif, 1)
+            }
             (Device::Link, Some(udp)) => {
                 self.collect(from, ip, (udp.source.into(), udp.destination.into()), udp.data, segment, out)
             }
@@ -75,23 +88,30 @@ let count = self.meter.within(Layer::Guest, || inbox.receive(socket, most, 0)).u
             }
             (Device::Loopback, Some(udp)) => self.guests[whose].refusals.saw(ip, &udp, segment),
             (Device::Loopback, None) => {
-                let quoted = icmp::refused(packet)
-                    .filter(|quoted| quoted.ip.protocol == UDP && self.state.guest(whose).is_local(quoted.ip.destination));
-                if let Some(seen) = quoted
-                    .and_then(|quoted| self.guests[whose].refusals.refused(&quoted.ip, &Udp::parse(&quoted.ip, quoted.payload)?))
-                {
+                let quoted = icmp::refused(packet).filter(|quoted| {
+                    quoted.ip.protocol == UDP && self.state.guest(whose).is_local(quoted.ip.destination)
+                });
+                if let Some(seen) = quoted.and_then(|quoted| {
+                    self.guests[whose].refusals.refused(&quoted.ip, &Udp::parse(&quoted.ip, quoted.payload)?)
+                }) {
                     self.forward(Direction::Up, &std::mem::take(out));
-let (ends, mut refused) = ((seen.source.into(), seen.destination.into()), Vec::new());
-self.collect(from, &seen.ip, ends, &seen.data, seen.segment, &mut refused);
-let ports = &self.guests[whose].settings.loopback;
-// If so, it has passed the tree already, as an internal datagram.
-if ports.contains(seen.source.port()) || ports.contains(seen.destination.port()) { self.transmit(Direction::Up, &refused); } else { self.forward(Direction::Up, &refused); }
+                    let (ends, mut refused) = ((seen.source.into(), seen.destination.into()), Vec::new());
+                    self.collect(from, &seen.ip, ends, &seen.data, seen.segment, &mut refused);
+                    let ports = &self.guests[whose].settings.loopback;
+                    // If so, it has passed the tree already, as an internal datagram.
+                    if ports.contains(seen.source.port()) || ports.contains(seen.destination.port()) {
+                        self.transmit(Direction::Up, &refused);
+                    } else {
+                        self.forward(Direction::Up, &refused);
+                    }
                 }
             }
         }
     }
 
-    fn collect<'a>(&mut self, from @ (whose, device): (GuestId, Device),
+    fn collect<'a>(
+        &mut self,
+        from @ (whose, device): (GuestId, Device),
         ip: &Ip,
         ends: (Endpoint, Endpoint),
         data: &'a [u8],
@@ -108,14 +128,17 @@ if ports.contains(seen.source.port()) || ports.contains(seen.destination.port())
             })),
             Err(errno) => {
                 self.tree[Direction::Up].count_drops(self.guests[whose].terms.vif, 1);
-self.report_failure(from, errno, protocol, ends, data);
+                self.report_failure(from, errno, protocol, ends, data);
             }
         }
     }
 
     pub(super) fn refilter_loopback(&mut self, whose: GuestId) {
         if let Some(ignored) = self.guests[whose].refusals.newly_ignored() {
-            let _ = packet::filter(self.state.guest(whose).fd(Handle::LoopbackDatagrams), &classify::loopback(Verdicts::DATAGRAMS, ignored));
+            let _ = packet::filter(
+                self.state.guest(whose).fd(Handle::LoopbackDatagrams),
+                &classify::loopback(Verdicts::DATAGRAMS, ignored),
+            );
         }
     }
 
@@ -145,7 +168,7 @@ self.report_failure(from, errno, protocol, ends, data);
             let port = &self.state.ports[talk.port.get()];
             let (v6, remote) = (port.v6.get(), talk.remote.get().address());
             let uplink = &self.guests[talk.guest_id()].uplink;
-let to = uplink
+            let to = uplink
                 .redirect(remote)
                 .filter(|_| port.origin.get() == crate::state::Origin::DNS_MAPPING)
                 .unwrap_or(remote);
@@ -186,16 +209,19 @@ let to = uplink
             {
                 let ends = (talk.guest.get(), talk.remote.get());
                 self.count_drops(run[0].conversation, Direction::Up, 1);
-self.report_failure((talk.guest_id(), talk.device()), errno, talk.protocol.get(), ends, single[0].data);
+                self.report_failure((talk.guest_id(), talk.device()), errno, talk.protocol.get(), ends, single[0].data);
             }
         }
     }
 
-    fn report_failure(&mut self, to: (GuestId, Device),
+    fn report_failure(
+        &mut self,
+        to: (GuestId, Device),
         errno: Errno,
         protocol: Protocol,
         ends: (Endpoint, Endpoint),
-        data: &[u8]) {
+        data: &[u8],
+    ) {
         if let Some(why) = unreachable(errno) {
             let remote = ends.1.ip();
             self.report_error(to, icmp::Error::unreachable(why, remote), remote, protocol, ends, data);
@@ -203,11 +229,14 @@ self.report_failure((talk.guest_id(), talk.device()), errno, talk.protocol.get()
     }
 
     /// Gives the guest an ICMP error about one of its datagrams or pings.
-    pub(super) fn report_error(&mut self, (whose, device): (GuestId, Device),
+    pub(super) fn report_error(
+        &mut self,
+        (whose, device): (GuestId, Device),
         error: icmp::Error,
         sender: std::net::IpAddr,
         protocol: Protocol,
-        (guest, remote): (Endpoint, Endpoint), data: &[u8],
+        (guest, remote): (Endpoint, Endpoint),
+        data: &[u8],
     ) {
         let (number, original) = match protocol {
             Protocol::UDP => (UDP, build::udp(guest.port(), remote.port(), data)),

@@ -52,7 +52,9 @@ impl Worker {
         match ours.map(|(id, direction)| (&self.state.flows[id], direction)) {
             // The rest of this simultaneous open takes a whole round trip.
             Some((flow, _)) if opening && !flow.inbound.get() => self.pass_on(guest, Handle::LoopbackDatagrams, bytes),
-            Some((flow, direction)) => self.impair_segment(guest, flow.vif(), direction, Handle::LoopbackDatagrams, bytes),
+            Some((flow, direction)) => {
+                self.impair_segment(guest, flow.vif(), direction, Handle::LoopbackDatagrams, bytes)
+            }
             None if ports.contains(from.port()) || ports.contains(to.port()) => {
                 self.internal_frame(guest, bytes, frame, Some(segment));
             }
@@ -61,7 +63,14 @@ impl Worker {
     }
 
     /// Its payload has had its turn as part of a stream, so only the stages are left.
-    pub(super) fn impair_segment(&mut self, guest: GuestId, vif: VifId, direction: Direction, exit: Handle, bytes: &[u8]) {
+    pub(super) fn impair_segment(
+        &mut self,
+        guest: GuestId,
+        vif: VifId,
+        direction: Direction,
+        exit: Handle,
+        bytes: &[u8],
+    ) {
         let path = self.path(vif, direction);
         if !path.needs_packets {
             return self.pass_on(guest, exit, bytes);

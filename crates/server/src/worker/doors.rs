@@ -16,9 +16,12 @@ const BACKLOG: i32 = 4096;
 /// The guest, whether it is IPv6, and the port.
 type Key = (GuestId, bool, u16);
 
-fn key_of(door: &Door) -> Key { (door.guest_id.get(), door.v6.get(), door.port.get()) }
+fn key_of(door: &Door) -> Key {
+    (door.guest_id.get(), door.v6.get(), door.port.get())
+}
 
-pub struct Doors { index: FxHashMap<Key, u32>,
+pub struct Doors {
+    index: FxHashMap<Key, u32>,
 }
 
 impl Doors {
@@ -108,7 +111,7 @@ impl Worker {
 
     /// Joins a socket from a door to the flow whose SYN it answers.
     pub(super) fn welcome(&mut self, door: u32, socket: Fd, guest: SocketAddr) {
-let whose = self.state.doors[door as usize].guest_id.get();
+        let whose = self.state.doors[door as usize].guest_id.get();
         let id = socket.local_address().ok().and_then(|remote| self.flows.find(whose, guest.into(), remote.into()));
         let id = id.filter(|&id| self.state.flows[id].phase.get() == Phase::ADMITTING);
         if let Some(id) = id {
@@ -122,7 +125,8 @@ let whose = self.state.doors[door as usize].guest_id.get();
         }
     }
 
-    pub(super) fn open(&mut self, id: u32) { self.mark_open(id);
+    pub(super) fn open(&mut self, id: u32) {
+        self.mark_open(id);
         if self.watch(id, Side::Guest) { self.advance(id) } else { self.reset(id) }
     }
 }

@@ -54,7 +54,8 @@ impl Flows {
         clients
     }
 
-    pub fn find(&self, guest: GuestId, own: Endpoint, remote: Endpoint) -> Option<u32> { self.index.get(&(guest, own, remote)).copied()
+    pub fn find(&self, guest: GuestId, own: Endpoint, remote: Endpoint) -> Option<u32> {
+        self.index.get(&(guest, own, remote)).copied()
     }
 }
 
@@ -72,7 +73,14 @@ impl Worker {
     }
 
     /// A cleared record, in hand. It counts only from [`Worker::begin`] on.
-    pub(super) fn new_flow(&mut self, whose: GuestId, guest: Endpoint, remote: Endpoint, local: bool, inbound: bool) -> Option<u32> {
+    pub(super) fn new_flow(
+        &mut self,
+        whose: GuestId,
+        guest: Endpoint,
+        remote: Endpoint,
+        local: bool,
+        inbound: bool,
+    ) -> Option<u32> {
         let id = self.flows.slots.take(&self.state.flows)?;
         let flow = self.take_in_hand(id);
         self.moor(&flow.berth, whose);
@@ -101,24 +109,27 @@ impl Worker {
     }
 
     pub(super) fn begin(&mut self, id: u32) {
-let flow = &self.state.flows[id];
-self.index_flow(id); commit(&flow.phase, Phase::HELD);
-self.guests[flow.guest_id()].flows += 1;
-self.guests[flow.guest_id()].half_open += 1;
-add(&self.state.counters.connections, 1); self.sweep_soon(); }
+        let flow = &self.state.flows[id];
+        self.index_flow(id);
+        commit(&flow.phase, Phase::HELD);
+        self.guests[flow.guest_id()].flows += 1;
+        self.guests[flow.guest_id()].half_open += 1;
+        add(&self.state.counters.connections, 1);
+        self.sweep_soon();
+    }
 
-/// Both sockets are connected.
-pub(super) fn mark_open(&mut self, id: u32) {
-let flow = &self.state.flows[id];
-commit(&flow.phase, Phase::OPEN);
-self.guests[flow.guest_id()].half_open -= 1;
-self.repace(id);
-}
+    /// Both sockets are connected.
+    pub(super) fn mark_open(&mut self, id: u32) {
+        let flow = &self.state.flows[id];
+        commit(&flow.phase, Phase::OPEN);
+        self.guests[flow.guest_id()].half_open -= 1;
+        self.repace(id);
+    }
 
-/// Whether its segments pass through us, and so may take long or be lost.
-pub(super) fn is_impaired(&self, flow: &Flow) -> bool {
-self.paths(flow.vif()).iter().any(|path| path.needs_packets)
-}
+    /// Whether its segments pass through us, and so may take long or be lost.
+    pub(super) fn is_impaired(&self, flow: &Flow) -> bool {
+        self.paths(flow.vif()).iter().any(|path| path.needs_packets)
+    }
 
     /// Makes this the flow that its addresses name.
     pub(super) fn index_flow(&mut self, id: u32) {
@@ -191,8 +202,8 @@ self.paths(flow.vif()).iter().any(|path| path.needs_packets)
     /// Deals with what no event will tell us of.
     pub(super) fn sweep_flows(&mut self) {
         for (id, flow) in self.state.flows.rows().filter(|(_, flow)| flow.is_live()) {
-let gone = self.state.guest(flow.guest_id()).gone.get();
-let patience = if self.is_impaired(flow) { IMPAIRED_ADMISSION_TIME } else { ADMISSION_TIME };
+            let gone = self.state.guest(flow.guest_id()).gone.get();
+            let patience = if self.is_impaired(flow) { IMPAIRED_ADMISSION_TIME } else { ADMISSION_TIME };
             let up = flow.stream.from(Side::Guest);
             match flow.phase.get() {
                 Phase::OPEN if gone => self.drain(id),
@@ -209,8 +220,10 @@ let patience = if self.is_impaired(flow) { IMPAIRED_ADMISSION_TIME } else { ADMI
                 Phase::DIALING if flow.stream.is_broken() && self.now > flow.since.get() + SWEEP_INTERVAL => {
                     self.reset(id)
                 }
-                Phase::CONNECTING | Phase::HELD if !flow.inbound.get() && self.now > next_syn_overdue(flow) => self.reset(id),
-Phase::CONNECTING | Phase::DIALING | Phase::HELD => self.sweep_soon(),
+                Phase::CONNECTING | Phase::HELD if !flow.inbound.get() && self.now > next_syn_overdue(flow) => {
+                    self.reset(id)
+                }
+                Phase::CONNECTING | Phase::DIALING | Phase::HELD => self.sweep_soon(),
                 _ => {}
             }
         }
@@ -230,17 +243,19 @@ Phase::CONNECTING | Phase::DIALING | Phase::HELD => self.sweep_soon(),
     }
 
     /// What a socket holds that a reset would overtake.
-pub(super) fn undelivered(&self, flow: &Flow, side: Side) -> usize {
-let socket = flow.socket(side);
-if side == Side::Guest && self.is_impaired(flow) { socket.unacknowledged() } else { socket.unsent() }.unwrap_or(0)
-}
+    pub(super) fn undelivered(&self, flow: &Flow, side: Side) -> usize {
+        let socket = flow.socket(side);
+        if side == Side::Guest && self.is_impaired(flow) { socket.unacknowledged() } else { socket.unsent() }
+            .unwrap_or(0)
+    }
 
-/// How long nothing has left through a socket, as far as repeated calls can tell.
+    /// How long nothing has left through a socket, as far as repeated calls can tell.
     pub(super) fn stalled_for(&mut self, flow: &Flow, side: Side) -> u64 {
         let from = side.other();
         let delivered = 1 + flow.stream.from(from).given.get().saturating_sub(self.undelivered(flow, side) as u64);
-let in_line = flow.queued[from.direction()].get() && self.path(flow.vif(), from.direction()).block == Block::NONE;
-if flow.delivered.replace(delivered) != delivered || in_line {
+        let in_line =
+            flow.queued[from.direction()].get() && self.path(flow.vif(), from.direction()).block == Block::NONE;
+        if flow.delivered.replace(delivered) != delivered || in_line {
             flow.since.set(self.now);
         }
         self.now.saturating_sub(flow.since.get())
@@ -273,9 +288,9 @@ if flow.delivered.replace(delivered) != delivered || in_line {
         total.inspect(|total| total.bytes.iter().zip(flow.bytes()).for_each(|(sum, bytes)| add(sum, bytes)));
         self.unindex_flow(id);
         self.flows.slots.give_back(id);
-self.guests[flow.guest_id()].flows -= 1;
-self.guests[flow.guest_id()].half_open -= usize::from(!opened);
-self.giving_way.forget(id);
+        self.guests[flow.guest_id()].flows -= 1;
+        self.guests[flow.guest_id()].half_open -= usize::from(!opened);
+        self.giving_way.forget(id);
         self.meter.within(Layer::Guest, || flow.socket(Side::Guest).close());
         self.meter.within(Layer::Uplink, || flow.socket(Side::Host).close());
     }

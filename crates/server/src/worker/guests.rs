@@ -138,7 +138,8 @@ impl Worker {
             ]
         });
         let taps = Tap::ALL.map(|tap| (Handle::tap(tap), epoll::IN, Token::Tap(guest, tap)));
-        for (handle, flags, token) in frames.chain(taps).chain([(Handle::Notices, epoll::EDGE, Token::Notices(guest))]) {
+        for (handle, flags, token) in frames.chain(taps).chain([(Handle::Notices, epoll::EDGE, Token::Notices(guest))])
+        {
             let fd = self.state.guest(guest).fd(handle);
             if fd.is_some() {
                 super::recovery::watch_again(fd, flags, token);

@@ -80,7 +80,9 @@ impl Worker {
         // A predecessor may have got this far.
         if !place.get().is_some() {
             let socket = self.guest_blank(flow.guest_id(), flow.local.get(), v6)?;
-if let size @ 1.. = self.pacing(flow.vif()).guest_buffer { set_first_window(socket, size); }
+            if let size @ 1.. = self.pacing(flow.vif()).guest_buffer {
+                set_first_window(socket, size);
+            }
             socket.bind(self.on_link(flow, source)).inspect_err(|_| socket.close())?;
             if source.port() == 0 {
                 self.unindex_flow(id);
@@ -101,7 +103,7 @@ if let size @ 1.. = self.pacing(flow.vif()).guest_buffer { set_first_window(sock
         let mut address = endpoint.address();
         if let SocketAddr::V6(v6) = &mut address {
             let settings = &self.guests[flow.guest_id()].settings;
-v6.set_scope_id(if flow.local.get() { settings.link_index } else { crate::guests::relay_index(settings) });
+            v6.set_scope_id(if flow.local.get() { settings.link_index } else { crate::guests::relay_index(settings) });
         }
         address
     }

@@ -1,13 +1,13 @@
 //! Which host socket a guest's datagram leaves by. One port of the guest's is one port of
 //! the host's, whoever the peer, and anyone may answer it, as natively.
 
+use super::guests::Served;
 use super::ports::NewPort;
 use super::timers::Timer;
 use super::{Notice, Worker};
 use crate::socket_table;
 use crate::state::{GuestId, HostKey, Origin, Port, Protocol};
 use crate::uplinks::{kind_of, unspecified};
-use super::guests::Served;
 use netweir_flow::Endpoint;
 use netweir_sys::{Errno, Fd, Result};
 use netweir_tree::SECOND;
@@ -20,14 +20,16 @@ const PING_LIFETIME: u64 = 30 * SECOND;
 
 impl Worker {
     /// The port for datagrams from `guest` to `remote`, made if need be.
-    pub(super) fn port_for(&mut self, whose: GuestId,
+    pub(super) fn port_for(
+        &mut self,
+        whose: GuestId,
         protocol: Protocol,
         guest: Endpoint,
         remote: Endpoint,
         local: bool,
     ) -> Result<u32> {
         let uplink = &self.guests[whose].uplink;
-let resolver = uplink.redirect(remote.address()).filter(|_| protocol == Protocol::UDP);
+        let resolver = uplink.redirect(remote.address()).filter(|_| protocol == Protocol::UDP);
         let origin = match resolver {
             Some(_) => Origin::DNS_MAPPING,
             None if local && uplink.is_pinned() => Origin::LOCAL_MAPPING,
@@ -51,7 +53,9 @@ let resolver = uplink.redirect(remote.address()).filter(|_| protocol == Protocol
         }
     }
 
-    fn add_mapping(&mut self, whose: GuestId,
+    fn add_mapping(
+        &mut self,
+        whose: GuestId,
         protocol: Protocol,
         origin: Origin,
         guest: Endpoint,
@@ -59,15 +63,17 @@ let resolver = uplink.redirect(remote.address()).filter(|_| protocol == Protocol
         target: Endpoint,
     ) -> Result<u32> {
         self.make_room();
-        if !self.has_room(whose, false) { self.sweep_mappings(Some(whose)); }
+        if !self.has_room(whose, false) {
+            self.sweep_mappings(Some(whose));
+        }
         if !self.within_quota(whose, HostKey::new(protocol, guest, remote, false)) {
             return Err(Errno::PERM);
         }
         let v6 = target.is_v6();
         let local = origin == Origin::LOCAL_MAPPING || (origin == Origin::DNS_MAPPING && target.ip().is_loopback());
         let blank = self.host_blank(whose, protocol, v6);
-let Served { uplink, terms, .. } = &self.guests[whose];
-let ip = match origin {
+        let Served { uplink, terms, .. } = &self.guests[whose];
+        let ip = match origin {
             Origin::LOCAL_MAPPING => guest.ip(),
             _ if local => target.ip(),
             _ => uplink.narrow(unspecified(v6), false),
@@ -83,9 +89,13 @@ let ip = match origin {
         let (socket, raw) = match blank.and_then(|blank| uplink.prepare(blank, protocol, v6, local, setup)) {
             Err(Errno::ACCESS) if protocol == Protocol::PING => {
                 let bind = |socket: Fd| uplink.bind(socket, v6, (ip, 0).into());
-// Root's own guests may use a raw socket instead.
-let raw = if terms.foreign == 0 { Fd::socket(v6, libc::SOCK_RAW, kind_of(protocol, v6).1) } else { Err(Errno::ACCESS) };
-let raw = raw.and_then(|raw| uplink.prepare(raw, protocol, v6, false, bind));
+                // Root's own guests may use a raw socket instead.
+                let raw = if terms.foreign == 0 {
+                    Fd::socket(v6, libc::SOCK_RAW, kind_of(protocol, v6).1)
+                } else {
+                    Err(Errno::ACCESS)
+                };
+                let raw = raw.and_then(|raw| uplink.prepare(raw, protocol, v6, false, bind));
                 let advice = "cannot ping: this host gives your group no ping sockets; as root, run `sysctl -w net.ipv4.ping_group_range=\"0 2147483647\"`";
                 (raw.inspect_err(|_| self.tell_once(whose, Notice::Ping, advice))?, true)
             }
@@ -102,11 +112,17 @@ let raw = raw.and_then(|raw| uplink.prepare(raw, protocol, v6, false, bind));
     }
 
     /// Closes the mappings whose sockets their guests have closed; for a `pressed` guest, the latest too.
-    pub(super) fn sweep_mappings(&mut self, pressed: Option<GuestId>) { let mut tables: FxHashMap<GuestId, FxHashSet<u16>> = FxHashMap::default();
+    pub(super) fn sweep_mappings(&mut self, pressed: Option<GuestId>) {
+        let mut tables: FxHashMap<GuestId, FxHashSet<u16>> = FxHashMap::default();
         for (id, port) in self.state.ports.rows().filter(|(_, port)| port.origin.get().is_mapping()) {
             let (whose, ping) = (port.guest_id.get(), port.protocol.get() == Protocol::PING);
-let read = || socket_table::udp(self.state.guest(whose).handles.get()).iter().map(|entry| entry.local.port()).collect();
-let open = tables.entry(whose).or_insert_with(read);
+            let read = || {
+                socket_table::udp(self.state.guest(whose).handles.get())
+                    .iter()
+                    .map(|entry| entry.local.port())
+                    .collect()
+            };
+            let open = tables.entry(whose).or_insert_with(read);
             if !ping && open.contains(&port.guest.get().port()) {
                 continue;
             }

@@ -5,12 +5,12 @@
 //! and if the host has a listener there, answer with a SYN of our own.
 
 use super::Worker;
+use super::timers::Timer;
 use crate::state::{Flow, GuestId, HostKey, Layer, Phase, Protocol};
 use netweir_flow::stream::Side;
 use netweir_flow::{Endpoint, commit};
 use netweir_sys::{Errno, Fd, Result, epoll};
 use netweir_tree::{Block, MILLISECOND};
-use super::timers::Timer;
 use netweir_wire::icmp::{self, Unreachable};
 use netweir_wire::{Device, Ip, Segment, TCP, build};
 
@@ -61,7 +61,15 @@ impl Worker {
         odd(source) || odd(destination)
     }
 
-    fn connect(&mut self, whose: GuestId, (guest, remote): (Endpoint, Endpoint), sequence: u32, device: Device, header: &[u8], tos: u8) {
+    fn connect(
+        &mut self,
+        whose: GuestId,
+        (guest, remote): (Endpoint, Endpoint),
+        sequence: u32,
+        device: Device,
+        header: &[u8],
+        tos: u8,
+    ) {
         if let Some(id) = self.flows.find(whose, guest, remote) {
             let flow = self.take_in_hand(id);
             match (flow.phase.get(), flow.sequence.get() == sequence && !flow.inbound.get()) {
@@ -78,7 +86,8 @@ impl Worker {
         self.make_room();
         let key = HostKey::new(Protocol::TCP, guest, remote, false);
         let allowed = !self.state.guest(whose).gone.get() && self.within_quota(whose, key);
-        let Some(id) = allowed.then(|| self.new_flow(whose, guest, remote, device == Device::Loopback, false)).flatten()
+        let Some(id) =
+            allowed.then(|| self.new_flow(whose, guest, remote, device == Device::Loopback, false)).flatten()
         else {
             return self.send_refusal(whose, device, guest, remote, sequence);
         };
@@ -115,13 +124,14 @@ impl Worker {
         let (whose, (target, local)) = (flow.guest_id(), self.target(flow));
         self.meter.enter(Layer::Uplink);
         // A socket that the guest bound leaves from the address and port that it chose.
-        let socket = match (target == flow.remote.get().address()).then(|| self.take_twin(whose, flow.guest.get())).flatten() {
-            Some(twin) => twin,
-            None => {
-                let blank = self.host_blank(whose, Protocol::TCP, target.is_ipv6())?;
-                self.guests[whose].uplink.outgoing(blank, target, local)?
-            }
-        };
+        let socket =
+            match (target == flow.remote.get().address()).then(|| self.take_twin(whose, flow.guest.get())).flatten() {
+                Some(twin) => twin,
+                None => {
+                    let blank = self.host_blank(whose, Protocol::TCP, target.is_ipv6())?;
+                    self.guests[whose].uplink.outgoing(blank, target, local)?
+                }
+            };
         let pacing = self.pacing(flow.vif());
         pacing.prepare_host(socket);
         flow.paced.set(pacing.on_host_only());
@@ -138,7 +148,7 @@ impl Worker {
         let flow = &self.state.flows[id];
         let (socket, (target, _)) = (flow.socket(Side::Host), self.target(flow));
         let uplink = &self.guests[flow.guest_id()].uplink;
-let started = self.meter.within(Layer::Uplink, || match socket.connect(uplink.spell(false, target)) {
+        let started = self.meter.within(Layer::Uplink, || match socket.connect(uplink.spell(false, target)) {
             // A twin may be an IPv6 socket that takes both versions.
             Err(Errno::AFNOSUPPORT | Errno::INVAL)
                 if target.is_ipv4() && socket.local_address().is_ok_and(|own| own.is_ipv6()) =>
@@ -179,9 +189,9 @@ let started = self.meter.within(Layer::Uplink, || match socket.connect(uplink.sp
             return self.reset(id);
         }
         flow.errno.set(errno.raw_os_error());
-// The refusal takes its time on the way back. On the loopback, the SYN took none.
-let [up, down] = self.paths(flow.vif()).map(|path| if path.block == Block::REFUSE { 0 } else { path.delay });
-flow.since.set(self.now + down + if flow.local.get() { up } else { 0 });
+        // The refusal takes its time on the way back. On the loopback, the SYN took none.
+        let [up, down] = self.paths(flow.vif()).map(|path| if path.block == Block::REFUSE { 0 } else { path.delay });
+        flow.since.set(self.now + down + if flow.local.get() { up } else { 0 });
         commit(&flow.phase, Phase::REFUSED);
         self.repeat_refusal(id);
     }
@@ -189,9 +199,11 @@ flow.since.set(self.now + down + if flow.local.get() { up } else { 0 });
     pub(super) fn repeat_refusal(&mut self, id: u32) {
         let flow = &self.state.flows[id];
         let (whose, guest, remote) = flow.key();
-if self.now < flow.since.get() {
-return self.timers.set(flow.since.get(), Timer::Flow { flow: id, generation: flow.berth.generation.get() });
-}
+        if self.now < flow.since.get() {
+            return self
+                .timers
+                .set(flow.since.get(), Timer::Flow { flow: id, generation: flow.berth.generation.get() });
+        }
         let Some(why) = unreachable(Errno::from_raw_os_error(flow.errno.get())).filter(|_| !flow.local.get()) else {
             self.send_refusal(whose, flow.device(), guest, remote, flow.sequence.get());
             return self.reset(id);
@@ -202,7 +214,14 @@ return self.timers.set(flow.since.get(), Timer::Flow { flow: id, generation: flo
         if self.now < flow.since.get() + REPEAT_FOR { self.look_again(id) } else { self.reset(id) }
     }
 
-    pub(super) fn send_refusal(&mut self, whose: GuestId, device: Device, guest: Endpoint, remote: Endpoint, sequence: u32) {
+    pub(super) fn send_refusal(
+        &mut self,
+        whose: GuestId,
+        device: Device,
+        guest: Endpoint,
+        remote: Endpoint,
+        sequence: u32,
+    ) {
         let ip = Ip::new(remote.ip(), guest.ip(), TCP);
         self.send_to_guest(whose, device, &ip, build::refusal(remote.address(), guest.address(), sequence));
     }

@@ -20,9 +20,15 @@ const LATENESS: u64 = 150 * MICROSECOND;
 pub enum Cargo {
     /// It goes on by this packet socket.
     Frame(Handle, Vec<u8>),
-    Datagram { generation: u32, datagram: Datagram<Vec<u8>> },
+    Datagram {
+        generation: u32,
+        datagram: Datagram<Vec<u8>>,
+    },
     /// Stands for the SYN of a held flow.
-    Syn { flow: u32, generation: u32 },
+    Syn {
+        flow: u32,
+        generation: u32,
+    },
 }
 
 pub struct Parcel {
@@ -60,7 +66,14 @@ pub struct Parcels {
 
 impl Parcels {
     /// Follows a change of shape. What the VIF holds waits no longer than its new delay.
-    pub fn restage(&mut self, now: u64, key: (VifId, Direction), shapes: [Shape; 2], lane: &'static Lane, trace: &'static [Cell<u32>]) {
+    pub fn restage(
+        &mut self,
+        now: u64,
+        key: (VifId, Direction),
+        shapes: [Shape; 2],
+        lane: &'static Lane,
+        trace: &'static [Cell<u32>],
+    ) {
         let [before, shape] = shapes.map(|shape| {
             let rate = if shape.has_queue() { shape.rate } else { 0 };
             Shape { rate, min: 0, weight: 0, priority: 0, background: 0, ..shape }
@@ -113,7 +126,12 @@ impl Worker {
 
     /// For a conversation that has ended. Those that are under way are dropped when they arrive.
     pub(super) fn discard_parcels(&mut self, conversation: u32) {
-        self.parcels.unsorted.remove(&conversation).unwrap_or_default().into_iter().for_each(|parcel| self.lose(parcel));
+        self.parcels
+            .unsorted
+            .remove(&conversation)
+            .unwrap_or_default()
+            .into_iter()
+            .for_each(|parcel| self.lose(parcel));
     }
 
     pub(super) fn deliver_parcels(&mut self) {

@@ -65,7 +65,7 @@ impl Ports {
 /// What a new port's record says.
 #[derive(Clone, Copy)]
 pub struct NewPort {
-pub whose: GuestId,
+    pub whose: GuestId,
     pub origin: Origin,
     pub protocol: Protocol,
     pub socket: Fd,
@@ -85,8 +85,8 @@ impl Worker {
         };
         let port = &self.state.ports[id];
         port.guest_id.set(new.whose);
-port.paced.take();
-port.socket.set(new.socket);
+        port.paced.take();
+        port.socket.set(new.socket);
         port.protocol.set(new.protocol);
         port.guest.set(new.guest);
         port.host.set(new.host);
@@ -103,8 +103,8 @@ port.socket.set(new.socket);
         }
         commit(&port.origin, new.origin);
         self.ports.index(id, port);
-self.guests[new.whose].ports += 1;
-Ok(id)
+        self.guests[new.whose].ports += 1;
+        Ok(id)
     }
 
     /// Frees the record, and returns the socket that it owned.
@@ -114,7 +114,7 @@ Ok(id)
         self.ports.unindex(id, port);
         commit(&port.origin, Origin::FREE);
         self.ports.slots.give_back(id);
-self.guests[port.guest_id.get()].ports -= 1;
+        self.guests[port.guest_id.get()].ports -= 1;
         port.socket.get()
     }
 
@@ -140,7 +140,13 @@ self.guests[port.guest_id.get()].ports -= 1;
         }
     }
 
-    pub(super) fn find_port(&self, guest: GuestId, protocol: Protocol, number: u16, wanted: impl Fn(&Port) -> bool) -> Option<u32> {
+    pub(super) fn find_port(
+        &self,
+        guest: GuestId,
+        protocol: Protocol,
+        number: u16,
+        wanted: impl Fn(&Port) -> bool,
+    ) -> Option<u32> {
         self.ports.numbered(guest, protocol, number).iter().copied().find(|&id| wanted(&self.state.ports[id]))
     }
 
@@ -154,8 +160,8 @@ self.guests[port.guest_id.get()].ports -= 1;
         let socket = port.socket.get();
         if socket.is_some() && !port.listening.get() {
             let pacing = self.pacing(self.guests[port.guest_id.get()].terms.vif);
-pacing.prepare_host(socket);
-port.paced.set(pacing.on_host_only());
+            pacing.prepare_host(socket);
+            port.paced.set(pacing.on_host_only());
             socket.listen(BACKLOG)?;
         }
         port.listening.set(true);
@@ -168,7 +174,7 @@ port.paced.set(pacing.on_host_only());
         let port = &self.state.ports[id];
         if port.protocol.get() == Protocol::UDP {
             self.guests[port.guest_id.get()].refusals.forget(port.guest.get().port());
-self.refilter_loopback(port.guest_id.get());
+            self.refilter_loopback(port.guest_id.get());
         }
         // A published port must be free for the next guest at once.
         if self.has_backlog(id) && port.origin.get() != Origin::PUBLISHED {

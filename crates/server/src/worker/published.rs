@@ -21,7 +21,8 @@ impl Worker {
                 && ip.is_ipv6() == asked.is_ipv6()
                 && (asked.is_loopback() || !ip.is_loopback())
         };
-        let target = self.find_port(whose, protocol, number, serves).or_else(|| self.find_port(whose, protocol, number, narrow));
+        let target =
+            self.find_port(whose, protocol, number, serves).or_else(|| self.find_port(whose, protocol, number, narrow));
         let bound = target
             .filter(|_| port.origin.get() == Origin::PUBLISHED)
             .map_or(port, |target| &self.state.ports[target])
@@ -38,9 +39,9 @@ impl Worker {
         }
         let (v6, guest) = (host.is_ipv6(), Endpoint::new(crate::uplinks::unspecified(host.is_ipv6()), number));
         self.check_port_quota(whose, protocol, guest)?;
-let blank = self.host_blank(whose, protocol, v6)?;
-let uplink = &self.guests[whose].uplink;
-let socket = uplink.prepare(blank, protocol, v6, host.ip().is_loopback(), |socket| {
+        let blank = self.host_blank(whose, protocol, v6)?;
+        let uplink = &self.guests[whose].uplink;
+        let socket = uplink.prepare(blank, protocol, v6, host.ip().is_loopback(), |socket| {
             if v6 {
                 socket.enable(libc::SOL_IPV6, libc::IPV6_V6ONLY)?;
             }
@@ -54,7 +55,9 @@ let socket = uplink.prepare(blank, protocol, v6, host.ip().is_loopback(), |socke
             }
             reuse_address(socket, false)
         })?;
-        self.add_port(NewPort { whose, origin: Origin::PUBLISHED,
+        self.add_port(NewPort {
+            whose,
+            origin: Origin::PUBLISHED,
             protocol,
             socket,
             guest,
@@ -83,9 +86,12 @@ let socket = uplink.prepare(blank, protocol, v6, host.ip().is_loopback(), |socke
             if self.find_port(whose, Protocol::TCP, number, serves).is_some() {
                 if let Err(errno) = reuse_address(socket, true).and_then(|()| self.start_listening(id)) {
                     let (number, why) = (port.host.get().port(), crate::guests::command::describe(errno));
-                    self.tell(whose, &format!(
-                        "cannot listen on the published port {number}: {why}; free it, and start the command again"
-                    ));
+                    self.tell(
+                        whose,
+                        &format!(
+                            "cannot listen on the published port {number}: {why}; free it, and start the command again"
+                        ),
+                    );
                 }
             } else if port.listening.get() {
                 EPOLL.remove(socket);

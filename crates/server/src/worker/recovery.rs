@@ -21,7 +21,7 @@ const ORPHAN_RANGE: i32 = 256;
 
 /// For an entry that exists, modifying it makes its event come again.
 pub fn watch_again(fd: Fd, flags: u32, token: Token) {
-let _ = EPOLL.add(fd, flags, token.pack()).or_else(|_| EPOLL.modify(fd, flags, token.pack()));
+    let _ = EPOLL.add(fd, flags, token.pack()).or_else(|_| EPOLL.modify(fd, flags, token.pack()));
 }
 
 impl Worker {
@@ -42,7 +42,7 @@ impl Worker {
         }
 
         self.load_policy();
-// First the repair, since all that follows takes other flows in hand.
+        // First the repair, since all that follows takes other flows in hand.
         if let Some(id) = in_hand {
             self.repair_stream(id);
         }
@@ -54,8 +54,8 @@ impl Worker {
         self.resume_flows();
         self.replay_journal(self.roster.faulted.is_set() && in_hand.is_none());
         self.resume_ports();
-self.review_flows();
-self.sweep_internal();
+        self.review_flows();
+        self.sweep_internal();
         self.recovered = true;
     }
 
@@ -71,7 +71,7 @@ self.sweep_internal();
         let mut owned: Vec<_> = flows.chain(ports).chain(state.doors.iter().map(|door| door.socket.get())).collect();
         owned.extend(state.pipes.iter().flat_map(std::cell::Cell::get).chain([state.watcher.get(), fixed::NULL]));
         owned.extend(self.guests.ids().into_iter().flat_map(|guest| state.guest(guest).handles.get().open()));
-owned.sort_unstable();
+        owned.sort_unstable();
 
         let mut orphan = None;
         if state.journal.accepting.get() != 0 {
@@ -127,7 +127,7 @@ owned.sort_unstable();
                 Phase::DIALING if failed(Side::Guest) => self.guest_answered(id, epoll::HANGUP),
                 Phase::DIALING => self.dial(id),
                 Phase::REFUSED => self.repeat_refusal(id),
-Phase::HELD => {}
+                Phase::HELD => {}
                 _ => {
                     if flow.probing.get() {
                         self.look_again(id);
@@ -171,7 +171,10 @@ Phase::HELD => {}
         }
         // Which ports the loopback's filter overlooks was known only to the last worker.
         if self.roster.restarts.is_set() || self.roster.upgrades.is_set() {
-            for guest in self.guests.ids() { self.guests[guest].refusals.start_afresh(); self.refilter_loopback(guest); }
+            for guest in self.guests.ids() {
+                self.guests[guest].refusals.start_afresh();
+                self.refilter_loopback(guest);
+            }
         }
     }
 }

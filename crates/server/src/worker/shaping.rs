@@ -44,10 +44,14 @@ impl Worker {
         // With no limit, a turn is long: each flow gets one, and then the sockets have theirs.
         let mut long_turns = self.tree[direction].waiting();
         for _ in 0..TURNS_AT_ONCE {
-            let Some((waiter, bytes)) = self.meter.within(Layer::Tree, || self.tree[direction].next(self.now)) else { break };
+            let Some((waiter, bytes)) = self.meter.within(Layer::Tree, || self.tree[direction].next(self.now)) else {
+                break;
+            };
             match waiter {
                 Waiter::Stream(flow, generation) => self.stream_turn(flow, generation, direction, bytes),
-                Waiter::Conversation(id, _) if self.berth(waiter).is_some() => self.conversation_turn(id, direction, bytes),
+                Waiter::Conversation(id, _) if self.berth(waiter).is_some() => {
+                    self.conversation_turn(id, direction, bytes)
+                }
                 Waiter::Conversation(..) => {}
             }
             long_turns -= usize::from(bytes >= super::streams::TURN as u64);
@@ -63,7 +67,12 @@ impl Worker {
         let (taken, stale) = backlog.take(self.now, id, bytes);
         self.tree[direction].count_drops(talk.vif(), stale);
         if backlog.holds(id) {
-            self.tree[direction].enqueue(self.now, talk.vif(), Waiter::Conversation(id, talk.berth.generation.get()), true);
+            self.tree[direction].enqueue(
+                self.now,
+                talk.vif(),
+                Waiter::Conversation(id, talk.berth.generation.get()),
+                true,
+            );
         }
         self.transmit(direction, &taken.iter().map(|datagram| datagram.with(&datagram.data[..])).collect::<Vec<_>>());
     }
@@ -73,10 +82,13 @@ impl Worker {
         self.sleep.tempo.saw_datagrams(direction, datagrams.len());
         let talks = &self.state.conversations;
         let staged = |worker: &Worker, id: u32| {
-            talks[id].berth.unsorted.get() || worker.path(talks[id].vif(), direction).needs_packets || worker.parcels.holds(id)
+            talks[id].berth.unsorted.get()
+                || worker.path(talks[id].vif(), direction).needs_packets
+                || worker.parcels.holds(id)
         };
         let free = |id: u32| {
-            self.path(talks[id].vif(), direction).is_free() && !self.guests[talks[id].guest_id()].backlog[direction].holds(id)
+            self.path(talks[id].vif(), direction).is_free()
+                && !self.guests[talks[id].guest_id()].backlog[direction].holds(id)
         };
         if by_conversation(datagrams).map(|group| group[0].conversation).all(|id| free(id) && !staged(self, id)) {
             return self.transmit(direction, datagrams);
@@ -111,7 +123,9 @@ impl Worker {
         self.meter.enter(Layer::Tree);
         for datagram in group {
             match backlog.push(self.now, datagram, path.rate.unwrap_or(NO_RATE)) {
-                Queued::First => tree.enqueue(self.now, vif, Waiter::Conversation(id, talk.berth.generation.get()), false),
+                Queued::First => {
+                    tree.enqueue(self.now, vif, Waiter::Conversation(id, talk.berth.generation.get()), false)
+                }
                 Queued::Behind => {}
                 Queued::Dropped => {
                     tree.count_drops(vif, 1);

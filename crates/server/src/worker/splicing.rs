@@ -25,7 +25,9 @@ pub struct Splicer<'a> {
 impl Worker {
     pub(super) fn splicer<'a>(&'a mut self, flow: &'a Flow) -> Splicer<'a> {
         let paced = flow.paced.get().bounds_unsent() || self.guests[flow.guest_id()].terms.detour != 0;
-Splicer { flow, pipes: &mut self.pipes,
+        Splicer {
+            flow,
+            pipes: &mut self.pipes,
             meter: &mut self.meter,
             paced,
             by_reference: self.remedies.splice,

@@ -62,9 +62,10 @@ impl Worker {
         }
         for side in Side::BOTH.into_iter().filter(|&side| has_work(side)) {
             let direction = side.direction();
-            let admitted = (!flow.queued[direction].get()).then(|| self.tree[direction].admit(self.now, flow.vif())).flatten();
-// One packet out of turn does not make a flow a busy one.
-self.pump(id, side, admitted.map_or(0, |bytes| budget(flow, bytes)), admitted > Some(PACKET));
+            let admitted =
+                (!flow.queued[direction].get()).then(|| self.tree[direction].admit(self.now, flow.vif())).flatten();
+            // One packet out of turn does not make a flow a busy one.
+            self.pump(id, side, admitted.map_or(0, |bytes| budget(flow, bytes)), admitted > Some(PACKET));
         }
         self.review(id);
     }
@@ -96,7 +97,9 @@ self.pump(id, side, admitted.map_or(0, |bytes| budget(flow, bytes)), admitted > 
         let moved = self.charge_stream(flow, from);
 
         self.sleep.tempo.saw_stream(id, moved);
-        if flow.paced.get().background[direction] != 0 { self.give_way(id, direction); } else if from == Side::Host && budget > 0 {
+        if flow.paced.get().background[direction] != 0 {
+            self.give_way(id, direction);
+        } else if from == Side::Host && budget > 0 {
             let read = half.taken.get() - moved..half.taken.get();
             let turn = match pause {
                 Pause::Idle => Turn::Dry,
@@ -112,7 +115,12 @@ self.pump(id, side, admitted.map_or(0, |bytes| budget(flow, bytes)), admitted > 
             Pause::Spent if flow.queued[direction].get() => {}
             Pause::Spent => {
                 flow.queued[direction].set(true);
-                self.tree[direction].enqueue(self.now, flow.vif(), Waiter::Stream(id, flow.berth.generation.get()), busy);
+                self.tree[direction].enqueue(
+                    self.now,
+                    flow.vif(),
+                    Waiter::Stream(id, flow.berth.generation.get()),
+                    busy,
+                );
             }
         }
         let short = pause == Pause::Idle && moved < BULK && !unusual;
@@ -151,7 +159,7 @@ self.pump(id, side, admitted.map_or(0, |bytes| budget(flow, bytes)), admitted > 
         } else if up.has_ended() && down.has_ended() {
             // The kernel gives up on a closed socket whose reader sleeps, so stay until it has all.
             let surely_there = down.given.get() <= FIRST_WINDOW && !self.is_impaired(flow);
-if surely_there || flow.socket(Side::Guest).unacknowledged() == Ok(0) {
+            if surely_there || flow.socket(Side::Guest).unacknowledged() == Ok(0) {
                 self.finish(id);
             }
         } else if up.has_ended() && !flow.watched.get() {
@@ -172,8 +180,8 @@ if surely_there || flow.socket(Side::Guest).unacknowledged() == Ok(0) {
             self.pump(id, survivor.other(), 0, false);
         }
         let delivered = flow.stream.is_over() && self.undelivered(flow, survivor) == 0;
-let round_trip: u64 = self.paths(flow.vif()).iter().map(|path| path.delay).sum();
-if delivered || self.stalled_for(flow, survivor) > RESET_PATIENCE + 4 * round_trip {
+        let round_trip: u64 = self.paths(flow.vif()).iter().map(|path| path.delay).sum();
+        if delivered || self.stalled_for(flow, survivor) > RESET_PATIENCE + 4 * round_trip {
             self.reset(id);
         } else {
             self.look_again(id);

@@ -1,9 +1,9 @@
 //! Descriptors: blank sockets from the porter, and room in the table from the shelf.
 
 use super::Worker;
+use crate::porter::{Blank, Place};
 use crate::roster::Roster;
 use crate::state::{GuestId, Handle, MOST_FLOWS, Phase, Protocol, State};
-use crate::porter::{Blank, Place};
 use crate::uplinks::kind_of;
 use crate::{fixed, porter, shelf};
 use netweir_flow::commit;
@@ -23,9 +23,9 @@ const RESERVED: usize = 640;
 pub struct Supply {
     roster: &'static Roster,
     /// Unused sockets, of all guests.
-pub blanks: usize,
-/// Descriptors for flows and ports together, with one guest.
-quota: usize,
+    pub blanks: usize,
+    /// Descriptors for flows and ports together, with one guest.
+    quota: usize,
     /// Open flows whose guest socket is only on the shelf.
     pub away: usize,
     /// The next flow to consider for the shelf.
@@ -49,7 +49,10 @@ impl Supply {
         run_errand(self.roster, fixed::TO_SHELF, shelf::Errand { number: now(), action, flow }, sockets).inspect_err(
             |&errno| {
                 if errno == Errno::TIMEDOUT {
-                    self.roster.tell(fixed::NOTICES, "both shelf processes have died; the connections that they kept are reset");
+                    self.roster.tell(
+                        fixed::NOTICES,
+                        "both shelf processes have died; the connections that they kept are reset",
+                    );
                     self.roster.shelf_started.set(false);
                 }
             },
@@ -79,39 +82,47 @@ where
 }
 
 impl Worker {
-/// How many are left for flows and ports.
-pub(super) fn descriptors(&self) -> usize {
-let others = if self.settings.shared { self.guests.count() * Handle::COUNT + self.supply.blanks } else { 0 };
-self.supply.quota.saturating_sub(others)
-}
+    /// How many are left for flows and ports.
+    pub(super) fn descriptors(&self) -> usize {
+        let others = if self.settings.shared { self.guests.count() * Handle::COUNT + self.supply.blanks } else { 0 };
+        self.supply.quota.saturating_sub(others)
+    }
 
-/// A TCP socket in the guest's namespace if `local`, and else in the relay's.
-pub(super) fn guest_blank(&mut self, guest: GuestId, local: bool, v6: bool) -> Result<Fd> {
-let (place, network) = if local { (Place::GUEST, Handle::GuestNamespace) } else { (Place::RELAY, Handle::RelayNamespace) };
-let namespaces = [Handle::UserNamespace, network].map(|handle| self.state.guest(guest).fd(handle));
-self.fetch(guest, Blank { place, v6: v6.into(), kind: libc::SOCK_STREAM, protocol: 0 }, &namespaces)
-}
+    /// A TCP socket in the guest's namespace if `local`, and else in the relay's.
+    pub(super) fn guest_blank(&mut self, guest: GuestId, local: bool, v6: bool) -> Result<Fd> {
+        let (place, network) =
+            if local { (Place::GUEST, Handle::GuestNamespace) } else { (Place::RELAY, Handle::RelayNamespace) };
+        let namespaces = [Handle::UserNamespace, network].map(|handle| self.state.guest(guest).fd(handle));
+        self.fetch(guest, Blank { place, v6: v6.into(), kind: libc::SOCK_STREAM, protocol: 0 }, &namespaces)
+    }
 
-/// A host socket of the guest's user, so that the host's firewall and its rules for ping see that user.
-pub(super) fn host_blank(&mut self, guest: GuestId, protocol: Protocol, v6: bool) -> Result<Fd> {
-let (kind, number) = kind_of(protocol, v6);
-if self.guests[guest].terms.foreign == 0 { return Fd::socket(v6, kind, number); }
-let blank = self.fetch(guest, Blank { place: Place::HOST, v6: v6.into(), kind, protocol: number }, &[]);
-blank.map_err(|errno| if protocol == Protocol::PING { Errno::ACCESS } else { errno })
-}
+    /// A host socket of the guest's user, so that the host's firewall and its rules for ping see that user.
+    pub(super) fn host_blank(&mut self, guest: GuestId, protocol: Protocol, v6: bool) -> Result<Fd> {
+        let (kind, number) = kind_of(protocol, v6);
+        if self.guests[guest].terms.foreign == 0 {
+            return Fd::socket(v6, kind, number);
+        }
+        let blank = self.fetch(guest, Blank { place: Place::HOST, v6: v6.into(), kind, protocol: number }, &[]);
+        blank.map_err(|errno| if protocol == Protocol::PING { Errno::ACCESS } else { errno })
+    }
 
-fn fetch(&mut self, guest: GuestId, blank: Blank, namespaces: &[Fd]) -> Result<Fd> {
-let served = &mut self.guests[guest];
-let (blanks, count) = served.blanks.entry(blank).or_default();
-if blanks.is_empty() {
-*count = (*count * 2).clamp(1, 32);
-let errand = porter::Errand { number: now(), blank, count: *count, user: served.terms.user, group: served.terms.group };
-blanks.extend(run_errand(self.roster, fixed::TO_PORTER, errand, namespaces)?.into_iter().map(Fd::from));
-self.supply.blanks += blanks.len();
-}
-blanks.pop().inspect(|_| self.supply.blanks -= 1).ok_or(Errno::NOBUFS)
-}
-
+    fn fetch(&mut self, guest: GuestId, blank: Blank, namespaces: &[Fd]) -> Result<Fd> {
+        let served = &mut self.guests[guest];
+        let (blanks, count) = served.blanks.entry(blank).or_default();
+        if blanks.is_empty() {
+            *count = (*count * 2).clamp(1, 32);
+            let errand = porter::Errand {
+                number: now(),
+                blank,
+                count: *count,
+                user: served.terms.user,
+                group: served.terms.group,
+            };
+            blanks.extend(run_errand(self.roster, fixed::TO_PORTER, errand, namespaces)?.into_iter().map(Fd::from));
+            self.supply.blanks += blanks.len();
+        }
+        blanks.pop().inspect(|_| self.supply.blanks -= 1).ok_or(Errno::NOBUFS)
+    }
 
     /// Moves guest-side sockets to the shelf while the table is full. Call it between
     /// flows: it takes each victim in hand.

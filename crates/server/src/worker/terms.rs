@@ -52,7 +52,8 @@ impl Worker {
         while let count = self.policies.changes()
             && count != self.followed
         {
-            let changes = if self.followed == 0 { vec![Change::Everything] } else { self.policies.changed(self.followed..count) };
+            let changes =
+                if self.followed == 0 { vec![Change::Everything] } else { self.policies.changed(self.followed..count) };
             self.followed = count;
             for change in changes {
                 match change {
@@ -88,7 +89,8 @@ impl Worker {
         }
         stored.belong_to(terms.serial.into());
         for direction in Direction::BOTH {
-            let (before, shape) = (self.tree[direction].shape(vif).copied().unwrap_or_default(), terms.shapes[direction]);
+            let (before, shape) =
+                (self.tree[direction].shape(vif).copied().unwrap_or_default(), terms.shapes[direction]);
             self.tree[direction].set(self.now, vif, (vif != VifId::ROOT).then_some(terms.parent), shape);
             let (lane, trace) = (&stored.lanes[direction], self.policies.trace(shape.trace));
             self.parcels.restage(self.now, (vif, direction), [before, shape], lane, trace);
@@ -123,7 +125,9 @@ impl Worker {
     /// `None` if the flow has ended.
     pub(super) fn berth(&self, flow: FlowRef) -> Option<&'static Berth> {
         let (berth, generation) = match flow {
-            FlowRef::Stream(id, generation) => (&self.state.flows.get(id).filter(|flow| flow.is_live())?.berth, generation),
+            FlowRef::Stream(id, generation) => {
+                (&self.state.flows.get(id).filter(|flow| flow.is_live())?.berth, generation)
+            }
             FlowRef::Conversation(id, generation) => {
                 (&self.state.conversations.get(id).filter(|talk| talk.is_live())?.berth, generation)
             }
@@ -219,8 +223,10 @@ impl Worker {
             match (flow, self.berth(flow)) {
                 (_, None) => {}
                 (FlowRef::Stream(id, _), _) => self.kill_stream(id),
-                (FlowRef::Conversation(id, _), _) if self.state.conversations[id].protocol.get() == Protocol::TCP => self.kill_internal(id),
-(FlowRef::Conversation(id, _), _) => self.end_conversation(id),
+                (FlowRef::Conversation(id, _), _) if self.state.conversations[id].protocol.get() == Protocol::TCP => {
+                    self.kill_internal(id)
+                }
+                (FlowRef::Conversation(id, _), _) => self.end_conversation(id),
             }
         }
     }

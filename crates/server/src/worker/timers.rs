@@ -14,13 +14,14 @@ pub enum Timer {
     Accept(u32),
     SweepFlows,
     SweepMappings,
-SweepInternal, }
+    SweepInternal,
+}
 
 #[derive(Default)]
 pub struct Timers {
     heap: BinaryHeap<Reverse<(u64, Timer)>>,
     /// Whether each of the sweeps is set.
-sweeping: [bool; 3],
+    sweeping: [bool; 3],
 }
 
 impl Timers {
@@ -40,7 +41,7 @@ impl Timers {
             Timer::Flow { .. } | Timer::Accept(_) => None,
             Timer::SweepFlows => Some(&mut self.sweeping[0]),
             Timer::SweepMappings => Some(&mut self.sweeping[1]),
-Timer::SweepInternal => Some(&mut self.sweeping[2]),
+            Timer::SweepInternal => Some(&mut self.sweeping[2]),
         }
     }
 
@@ -62,7 +63,7 @@ impl Worker {
                 Timer::Accept(port) => self.watch_port(port),
                 Timer::SweepFlows => self.sweep_flows(),
                 Timer::SweepMappings => self.sweep_mappings(None),
-Timer::SweepInternal => self.sweep_internal(),
+                Timer::SweepInternal => self.sweep_internal(),
             }
         }
     }

@@ -1,10 +1,10 @@
 //! What an epoll event is about. Tokens stay in the kernel across upgrades, so their
 //! encoding is part of the state format.
 
+use crate::state::GuestId;
 use netweir_flow::stream::Side;
 use netweir_wire::Device;
 use netweir_wire::detour::Tap;
-use crate::state::GuestId;
 
 /// Generations wrap here, to fit beside a row's index.
 pub const GENERATIONS: u32 = 1 << 24;
@@ -15,10 +15,10 @@ pub enum Token {
     Door(u32),
     Port(u32),
     Signals(GuestId, Device),
-Datagrams(GuestId, Device),
-Tap(GuestId, Tap),
-Notices(GuestId),
-Bell,
+    Datagrams(GuestId, Device),
+    Tap(GuestId, Tap),
+    Notices(GuestId),
+    Bell,
     Orders,
     Watcher,
     Launcher,
@@ -32,13 +32,13 @@ impl Token {
             Token::Door(door) => (3, 0, door),
             Token::Port(port) => (4, 0, port),
             Token::Signals(guest, device) => (5, device as u32, guest.0),
-Token::Datagrams(guest, device) => (6, device as u32, guest.0),
+            Token::Datagrams(guest, device) => (6, device as u32, guest.0),
             Token::Orders => (7, 0, 0),
             Token::Watcher => (8, 0, 0),
             Token::Launcher => (9, 0, 0),
-Token::Tap(guest, tap) => (10, tap as u32, guest.0),
-Token::Notices(guest) => (11, 0, guest.0),
-Token::Bell => (12, 0, 0),
+            Token::Tap(guest, tap) => (10, tap as u32, guest.0),
+            Token::Notices(guest) => (11, 0, guest.0),
+            Token::Bell => (12, 0, 0),
         };
         kind << 56 | u64::from(generation) << 32 | u64::from(index)
     }
@@ -53,13 +53,13 @@ Token::Bell => (12, 0, 0),
             3 => Token::Door(index),
             4 => Token::Port(index),
             5 => Token::Signals(GuestId(index), device),
-6 => Token::Datagrams(GuestId(index), device),
+            6 => Token::Datagrams(GuestId(index), device),
             7 => Token::Orders,
             8 => Token::Watcher,
             9 => Token::Launcher,
-10 => Token::Tap(GuestId(index), *Tap::ALL.get(generation as usize)?),
-11 => Token::Notices(GuestId(index)),
-12 => Token::Bell,
+            10 => Token::Tap(GuestId(index), *Tap::ALL.get(generation as usize)?),
+            11 => Token::Notices(GuestId(index)),
+            12 => Token::Bell,
             _ => return None,
         })
     }

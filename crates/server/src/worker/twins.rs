@@ -51,8 +51,10 @@ impl Worker {
     fn add_twin(&mut self, described: GuestSocket, order: u64) -> Result<u32> {
         let (protocol, v6) = (Protocol::from(described.protocol), described.address.is_ipv6());
         let (whose, guest) = (described.guest, Endpoint::from(described.address));
-self.check_port_quota(whose, protocol, guest)?;
-        let mut new = NewPort { whose, origin: Origin::TARGET,
+        self.check_port_quota(whose, protocol, guest)?;
+        let mut new = NewPort {
+            whose,
+            origin: Origin::TARGET,
             protocol,
             socket: Fd::NONE,
             guest,
@@ -72,8 +74,8 @@ self.check_port_quota(whose, protocol, guest)?;
             self.close_port(id);
         }
         let blank = self.host_blank(whose, protocol, v6)?;
-let uplink = &self.guests[whose].uplink;
-let host = SocketAddr::new(uplink.narrow(guest.ip(), is_dual(&described)), guest.port());
+        let uplink = &self.guests[whose].uplink;
+        let host = SocketAddr::new(uplink.narrow(guest.ip(), is_dual(&described)), guest.port());
         let opened = uplink.prepare(blank, protocol, v6, host.ip().is_loopback(), |socket| {
             if v6 {
                 socket.set(libc::SOL_IPV6, libc::IPV6_V6ONLY, &i32::from(described.v6_only))?;
@@ -112,8 +114,11 @@ let host = SocketAddr::new(uplink.narrow(guest.ip(), is_dual(&described)), guest
                 .filter(|event| event[0] > 0)
                 .filter_map(|event| self.ports.by_watch.get(&event[0]).copied())
                 .collect();
-            let senders = closed.iter().map(|&id| &self.state.ports[id]).filter(|port| port.protocol.get() == Protocol::UDP);
-for guest in senders.map(|port| port.guest_id.get()).collect::<std::collections::BTreeSet<_>>() { self.read_waiting_frames(guest); }
+            let senders =
+                closed.iter().map(|&id| &self.state.ports[id]).filter(|port| port.protocol.get() == Protocol::UDP);
+            for guest in senders.map(|port| port.guest_id.get()).collect::<std::collections::BTreeSet<_>>() {
+                self.read_waiting_frames(guest);
+            }
             for id in closed {
                 if matches!(self.state.ports[id].origin.get(), Origin::TWIN | Origin::TARGET) {
                     self.retire(id);

@@ -105,7 +105,9 @@ impl<'a> Outbox<'a> {
             let rest = &mut headers[done..];
             // SAFETY: the headers point into `self`, which is not touched meanwhile;
             // `IoSlice` has the layout of `iovec`.
-            match check(unsafe { libc::sendmmsg(socket.0, rest.as_mut_ptr(), rest.len() as u32, libc::MSG_DONTWAIT as _) }) {
+            match check(unsafe {
+                libc::sendmmsg(socket.0, rest.as_mut_ptr(), rest.len() as u32, libc::MSG_DONTWAIT as _)
+            }) {
                 Ok(sent) => done += sent.max(1),
                 Err(errno) => {
                     failed(done, errno);

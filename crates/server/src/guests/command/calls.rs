@@ -15,10 +15,10 @@ const ARCHITECTURE: (u32, [u32; 3]) = (0xc000_00f3, [200, 201, u32::MAX]);
 pub enum Kind {
     Bind,
     Listen,
-Connect,
-/// It may be a datagram socket's first.
-Send,
-/// `bind` or `listen` from a 32-bit program.
+    Connect,
+    /// It may be a datagram socket's first.
+    Send,
+    /// `bind` or `listen` from a 32-bit program.
     Foreign,
 }
 
@@ -27,8 +27,8 @@ pub fn kind(call: &Call) -> Kind {
         _ if call.architecture != ARCHITECTURE.0 => Kind::Foreign,
         libc::SYS_bind => Kind::Bind,
         libc::SYS_listen => Kind::Listen,
-libc::SYS_connect => Kind::Connect,
-_ => Kind::Send,
+        libc::SYS_connect => Kind::Connect,
+        _ => Kind::Send,
     }
 }
 
@@ -42,16 +42,16 @@ pub fn filter(pids: bool) -> Vec<u8> {
     let code = &mut Assembler::default();
     code.op(LOAD_WORD, ARCH).jump(IF_EQUAL, native, NEXT, "foreign").op(LOAD_WORD, NUMBER);
     if pids {
-code.jump(IF_EQUAL, number(libc::SYS_connect), "notify", NEXT);
-code.jump(IF_EQUAL, number(libc::SYS_sendmmsg), "notify", NEXT);
-// Not the call that hands the listener over, which nobody could answer.
-code.jump(IF_EQUAL, number(libc::SYS_sendmsg), NEXT, "not sendmsg").op(LOAD_WORD, FIRST_ARGUMENT + 2 * 8);
-code.jump(IF_EQUAL, netweir_sys::passing::FLAGS, "allow", "notify");
-// Only with an address.
-code.label("not sendmsg").jump(IF_EQUAL, number(libc::SYS_sendto), NEXT, "not sendto");
-code.op(LOAD_WORD, FIRST_ARGUMENT + 5 * 8).jump(IF_EQUAL, 0, "allow", "notify").label("not sendto");
-}
-code.jump(IF_EQUAL, number(libc::SYS_bind), "notify", NEXT).jump(
+        code.jump(IF_EQUAL, number(libc::SYS_connect), "notify", NEXT);
+        code.jump(IF_EQUAL, number(libc::SYS_sendmmsg), "notify", NEXT);
+        // Not the call that hands the listener over, which nobody could answer.
+        code.jump(IF_EQUAL, number(libc::SYS_sendmsg), NEXT, "not sendmsg").op(LOAD_WORD, FIRST_ARGUMENT + 2 * 8);
+        code.jump(IF_EQUAL, netweir_sys::passing::FLAGS, "allow", "notify");
+        // Only with an address.
+        code.label("not sendmsg").jump(IF_EQUAL, number(libc::SYS_sendto), NEXT, "not sendto");
+        code.op(LOAD_WORD, FIRST_ARGUMENT + 5 * 8).jump(IF_EQUAL, 0, "allow", "notify").label("not sendto");
+    }
+    code.jump(IF_EQUAL, number(libc::SYS_bind), "notify", NEXT).jump(
         IF_EQUAL,
         number(libc::SYS_listen),
         "notify",

@@ -36,8 +36,11 @@ pub struct Held {
 
 impl Held {
     /// Makes the child and its network, and returns the descriptors that its server needs.
-    /// Fills in what `settings` says about the guest. Once released, the child runs `command`.
-    pub fn spawn(settings: &mut Settings, command: impl FnOnce() -> i32) -> Result<(Held, Vec<OwnedFd>), StepError> {
+    /// Fills in what `settings` says about the guest. Once released, the child runs `command` with its VIF.
+    pub fn spawn(
+        settings: &mut Settings,
+        command: impl FnOnce(&str) -> i32,
+    ) -> Result<(Held, Vec<OwnedFd>), StepError> {
         let (name, index) = mirror::primary_interface(&settings.uplink);
         settings.link_index = index;
         let (channel, childs_end) = passing::pair().map_err(Step::Process.failed())?;
@@ -45,8 +48,8 @@ impl Held {
         let pid = process::fork(|| {
             Fd::of(&channel).close();
             // Killing `weir` must kill the command, as it would natively.
-            let ready = process::follow(parent, libc::SIGKILL) && prepare(settings, &name, Fd::of(&childs_end));
-            if ready { command() } else { 125 }
+            let vif = process::follow(parent, libc::SIGKILL).then(|| prepare(settings, &name, Fd::of(&childs_end)));
+            vif.flatten().map_or(125, |vif| command(&vif))
         });
         drop(childs_end);
         settings.pid = pid.map_err(Step::Process.failed())?;
@@ -57,7 +60,7 @@ impl Held {
             match serde_json::from_slice(&buffer[..size]) {
                 Ok(Progress::NeedsIds) => {
                     identity::map(settings.pid).map_err(Step::IdMap.failed())?;
-                    held.proceed();
+                    held.proceed("!");
                 }
                 Ok(Progress::Ready { supervised }) => {
                     settings.supervised = supervised;
@@ -71,13 +74,13 @@ impl Held {
         }
     }
 
-    fn proceed(&self) {
-        let _ = Fd::of(&self.channel).send(b"!", 0);
+    fn proceed(&self, word: &str) {
+        let _ = Fd::of(&self.channel).send(word.as_bytes(), 0);
     }
 
     /// Lets the command run, and returns its pid.
-    pub fn release(mut self) -> i32 {
-        self.proceed();
+    pub fn release(mut self, vif: &str) -> i32 {
+        self.proceed(vif);
         self.pid.take().unwrap_or(0)
     }
 }
@@ -91,15 +94,20 @@ impl Drop for Held {
     }
 }
 
-/// In the child. True once it may run its command.
-fn prepare(settings: &Settings, interface: &str, parent: Fd) -> bool {
+/// In the child. Returns its VIF once it may run its command.
+fn prepare(settings: &Settings, interface: &str, parent: Fd) -> Option<String> {
     let tell = |progress: Progress, fds: &[Fd]| {
         let message = serde_json::to_vec(&progress).unwrap_or_default();
-        passing::send(parent, &message, fds).is_ok() && parent.receive(&mut [0], 0) == Ok(1)
+        let mut word = [0; 4096];
+        let size = passing::send(parent, &message, fds)
+            .and_then(|()| parent.receive(&mut word, 0))
+            .ok()
+            .filter(|&size| size > 0)?;
+        String::from_utf8(word[..size].into()).ok()
     };
     let set_up = || {
         process::unshare(libc::CLONE_NEWUSER).map_err(Step::UserNamespace.failed())?;
-        if !tell(Progress::NeedsIds, &[]) {
+        if tell(Progress::NeedsIds, &[]).is_none() {
             return Err(Step::IdMap.failed()(Errno::PIPE));
         }
         let mut fds = vec![File::open("/proc/self/ns/user").map_err(Step::IdMap.failed())?.into()];
@@ -120,7 +128,7 @@ fn prepare(settings: &Settings, interface: &str, parent: Fd) -> bool {
         ),
         Err(error) => {
             tell(Progress::Failed(error), &[]);
-            false
+            None
         }
     }
 }

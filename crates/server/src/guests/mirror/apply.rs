@@ -3,9 +3,9 @@
 
 use super::survey::{addresses, routes, summarise};
 use super::{Plan, Prefix, Route, is_link_local};
-use crate::state::{Handle, Handles};
 use crate::guests::link::{LOCAL_TABLE, relay_index};
 use crate::netlink::{Netlink, family};
+use crate::state::{Handle, Handles};
 use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_packet_route::address::{AddressAttribute, AddressFlags, AddressMessage};
 use netlink_packet_route::route::{RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteProtocol, RouteType};
@@ -20,7 +20,8 @@ const OURS: RouteProtocol = RouteProtocol::Other(119);
 const GATEWAY_V4: Ipv4Addr = Ipv4Addr::new(169, 254, 255, 254);
 const GATEWAY_V6: Ipv6Addr = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0x7765, 0x6972);
 
-pub fn apply(plan: &Plan, settings: &Settings, handles: Handles) -> Result<()> { let (guest, relay) = (Netlink(handles[Handle::GuestNetlink]), Netlink(handles[Handle::RelayNetlink]));
+pub fn apply(plan: &Plan, settings: &Settings, handles: Handles) -> Result<()> {
+    let (guest, relay) = (Netlink(handles[Handle::GuestNetlink]), Netlink(handles[Handle::RelayNetlink]));
     guest.drain();
     relay.drain();
     let link = settings.link_index;
