@@ -101,8 +101,9 @@ pub struct Roster {
     pub upgrades: Word,
     pub shelf_wanted: Word,
     pub shelf_started: Word,
-    /// The row of the guest whose call this is.
+    /// The row of the guest whose call is below, and how many successors have taken it up.
     pub caller: Word,
+    pub attempts: Word,
     /// The guest's system call that the controller is answering.
     pub call: Cell<Call>,
     pub log: Log,

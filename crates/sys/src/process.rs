@@ -138,13 +138,25 @@ pub fn lock_limits(pid: i32, new: Option<[u64; 2]>) -> Result<[u64; 2]> {
     check(unsafe { libc::syscall(libc::SYS_prlimit64, pid, libc::RLIMIT_LOCKS, new, old.as_mut_ptr()) }).map(|_| old)
 }
 
-/// The user who made a user namespace.
-pub fn namespace_owner(namespace: Fd) -> Result<u32> {
+/// The user who made the user namespace that owns a network namespace, and that one's inode.
+pub fn namespace_owner(network: Fd) -> Result<(u32, u64)> {
+    const NS_GET_USERNS: u32 = 0xb701;
     const NS_GET_OWNER_UID: u32 = 0xb704;
-    if rustix::fs::fstatfs(namespace)?.f_type != libc::NSFS_MAGIC as rustix::fs::FsWord {
+    if rustix::fs::fstatfs(network)?.f_type != libc::NSFS_MAGIC as rustix::fs::FsWord {
         return Err(Errno::INVAL);
     }
+    // SAFETY: for a namespace, this request takes no memory.
+    let namespace = Fd::opened(unsafe { libc::ioctl(network.0, NS_GET_USERNS as _) })?;
     let mut user = 0u32;
-    // SAFETY: for a namespace, this request writes one `uid_t`.
-    check(unsafe { libc::ioctl(namespace.0, NS_GET_OWNER_UID as _, &raw mut user) }).map(|_| user)
+    // SAFETY: for a user namespace, this request writes one `uid_t`.
+    let asked = check(unsafe { libc::ioctl(namespace.0, NS_GET_OWNER_UID as _, &raw mut user) });
+    let owner = asked.and(rustix::fs::fstat(namespace)).map(|file| (user, file.st_ino));
+    namespace.close();
+    owner
+}
+
+/// Has the kernel end this process in so many seconds, unless it is called again. Zero is never.
+pub fn die_in(seconds: u32) {
+    // SAFETY: takes no memory.
+    unsafe { libc::alarm(seconds) };
 }

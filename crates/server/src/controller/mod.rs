@@ -63,16 +63,18 @@ pub fn run(shared: Shared) -> Result<(), String> {
     // Keeps the number from being given to anything else.
     fixed::NULL.copy_to(fixed::NEW_BINARY).map_err(failed)?;
 
+    // The supervisor relies on it, and our starter may have ignored it.
+    netweir_sys::signal::ignore(libc::SIGALRM, false);
     let mut host = HostChanges::new().map_err(failed)?;
     let mut controller = Controller {
         shared,
         state: shared.state,
         policies: shared.policies,
-        settings,
         network: fixed::CONTROL.namespace().map_err(failed)?,
         catalog: Catalog::open(shared.policies),
         visitors: BTreeMap::new(),
-        supervisor: Supervisor::new(shared.roster),
+        supervisor: Supervisor::new(shared.roster, settings.shared),
+        settings,
         next_tidying: None,
         upgrading: false,
     };

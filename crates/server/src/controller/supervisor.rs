@@ -10,7 +10,7 @@ use crate::orders::{self, Done, GuestSocket, Order};
 use crate::roster::Roster;
 use netweir_control::Transport;
 use netweir_sys::notify::{self, Answer, Call};
-use netweir_sys::{Errno, Fd, Result};
+use netweir_sys::{Errno, Fd, Result, process};
 use rustix::fs::inotify::{self, WatchFlags};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use std::net::SocketAddr;
@@ -18,32 +18,57 @@ use std::os::fd::OwnedFd;
 
 /// A port that the host picked may be in use in the guest alone.
 const PORT_ATTEMPTS: usize = 16;
+const PATIENCE_SECONDS: u32 = 2;
+/// A call that so many successors have died over is left to the kernel.
+const MOST_ATTEMPTS: u32 = 3;
 const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
 
 pub struct Supervisor {
     roster: &'static Roster,
+    shared: bool,
     watcher: Option<OwnedFd>,
 }
 
 impl Supervisor {
-    pub fn new(roster: &'static Roster) -> Supervisor {
-        Supervisor { roster, watcher: None }
+    pub fn new(roster: &'static Roster, shared: bool) -> Supervisor {
+        Supervisor { roster, shared, watcher: None }
     }
 
     /// Answers the call that a predecessor died over, if it was this guest's.
     pub fn resume(&mut self, visitor: &mut Visitor) {
         let waiting =
             |calls: &Fd| self.roster.caller.get() == visitor.id.0 && self.roster.call.get().is_waiting(*calls);
-        if let Some(calls) = visitor.calls().filter(waiting) {
-            self.answer(visitor, calls, true);
+        match visitor.calls().filter(waiting) {
+            Some(calls) if self.roster.attempts.count() < MOST_ATTEMPTS => {
+                self.bounded(|supervisor| supervisor.answer(visitor, calls, true))
+            }
+            Some(calls) => {
+                visitor.amend(|terms| terms.polled = 1);
+                self.roster.call.get().answer(calls, Answer::Continue);
+            }
+            None => {}
         }
     }
 
     pub fn answer_next(&mut self, visitor: &mut Visitor) {
         self.roster.caller.set(visitor.id.0);
-        if let Some(calls) = visitor.calls().filter(|&calls| notify::receive(calls, &self.roster.call).is_ok()) {
-            self.answer(visitor, calls, false);
-        }
+        self.roster.attempts.set(0u32);
+        self.bounded(|supervisor| {
+            if let Some(calls) =
+                visitor.calls().filter(|&calls| notify::receive(calls, &supervisor.roster.call).is_ok())
+            {
+                supervisor.answer(visitor, calls, false);
+            }
+        });
+    }
+
+    /// A guest can make us wait, as by putting an address in a file system of its own. Rather
+    /// than keep other guests waiting, we die and are replaced.
+    fn bounded(&mut self, work: impl FnOnce(&mut Supervisor)) {
+        let shared = self.shared;
+        shared.then(|| process::die_in(PATIENCE_SECONDS));
+        work(self);
+        shared.then(|| process::die_in(0));
     }
 
     fn answer(&mut self, visitor: &mut Visitor, calls: Fd, again: bool) {

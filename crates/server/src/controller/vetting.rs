@@ -2,10 +2,12 @@
 //! They may come from another user, and we may be root.
 
 use super::catalog::is_name;
+use super::census::namespace_of;
 use super::clients::Peer;
 use crate::state::{Handle, Handles};
 use netweir_control::{Ports, Settings};
 use netweir_sys::{Fd, process};
+use std::fs::File;
 
 /// Each socket with its family, and one that is in the same namespace.
 const SOCKETS: [(Handle, i32, Handle); 7] = [
@@ -17,6 +19,15 @@ const SOCKETS: [(Handle, i32, Handle); 7] = [
     (Handle::LoopbackSignals, libc::AF_PACKET, Handle::LinkReplay),
     (Handle::LoopbackDatagrams, libc::AF_PACKET, Handle::LinkReplay),
 ];
+
+/// What the client gave could be any file, also one that never answers.
+fn reopen_tables(pid: i32, handles: Handles) -> std::io::Result<()> {
+    for (handle, name) in [(Handle::Tcp, "tcp"), (Handle::Tcp6, "tcp6"), (Handle::Udp, "udp"), (Handle::Udp6, "udp6")] {
+        let file = File::open(format!("/proc/{pid}/net/{name}")).or_else(|_| File::open("/dev/null"))?;
+        Fd::of(&file).copy_to(handles[handle])?;
+    }
+    Ok(())
+}
 
 pub fn check(settings: &Settings, handles: Handles, peer: Peer, foreign: bool) -> Result<(), String> {
     if foreign && !rustix::process::geteuid().is_root() {
@@ -33,27 +44,23 @@ pub fn check(settings: &Settings, handles: Handles, peer: Peer, foreign: bool) -
             && network == handles[other].namespace()
             && network != Ok(peer.network)
     };
-    let is_own = |fd: Fd, target: &str| {
-        std::fs::read_link(format!("/proc/self/fd/{}", fd.0))
-            .is_ok_and(|link| link.to_string_lossy().starts_with(target))
-    };
-    let table = |handle| {
-        rustix::fs::fstatfs(handles[handle]).is_ok_and(|system| system.f_type == rustix::fs::PROC_SUPER_MAGIC)
-            || is_own(handles[handle], "/dev/null")
-    };
+    let inode = |handle| rustix::fs::fstat(handles[handle]).map_or(0, |file| file.st_ino);
+    let owned = |network| process::namespace_owner(handles[network]) == Ok((peer.user, inode(Handle::UserNamespace)));
+    let calls = || std::fs::read_link(format!("/proc/self/fd/{}", handles[Handle::Calls].0)).unwrap_or_default();
     let genuine = || {
         SOCKETS.iter().all(socket)
-            && process::namespace_owner(handles[Handle::UserNamespace]) == Ok(peer.user)
+            && [Handle::RelayNamespace, Handle::GuestNamespace].into_iter().all(owned)
             && option(Handle::Notices, libc::SO_DOMAIN) == Some(libc::AF_UNIX)
-            && [Handle::Tcp, Handle::Tcp6, Handle::Udp, Handle::Udp6].into_iter().all(table)
-            && (!settings.supervised || is_own(handles[Handle::Calls], "anon_inode:seccomp notify"))
+            && (!settings.supervised || calls().as_os_str() == "anon_inode:seccomp notify")
+            && namespace_of(settings.pid) == Some(inode(Handle::GuestNamespace))
+            && reopen_tables(settings.pid, handles).is_ok()
     };
     let complete = handles.open().count() == Handle::Calls as usize + usize::from(settings.supervised);
     let named = is_name(&settings.name) || [".", ".."].contains(&settings.name.as_str());
     if !complete {
         Err("the guest's descriptors did not all arrive; raise the server's `ulimit -Hn`, or use `weir run`".into())
     } else if !named || settings.loopback.0.len() > Ports::MOST_RANGES || (foreign && !genuine()) {
-        Err("this is not a guest that `weir run` has made".into())
+        Err("this is not a guest that `weir run` has made in the server's pid namespace".into())
     } else {
         Ok(())
     }

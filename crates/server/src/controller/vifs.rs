@@ -157,7 +157,7 @@ impl Controller {
         let path = self.spell(vif);
         self.may_change(caller, vif)?;
         if vif == VifId::ROOT {
-            return Err("the root cannot be removed; `weir stop` ends a shared server".into());
+            return Err(format!("cannot remove {path}: it is the root; `weir stop` ends a shared server"));
         }
         if let Some(child) = self.catalog.children(vif).next() {
             return Err(format!("cannot remove {path}: it has children; remove {} first", self.spell(child)));

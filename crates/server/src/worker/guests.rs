@@ -51,13 +51,20 @@ impl Served {
 pub struct Guests {
     all: Vec<Served>,
     present: Vec<GuestId>,
+    /// Those of them that have gone.
+    leaving: Vec<GuestId>,
 }
 
 impl Guests {
     pub fn new(state: &State, policies: &Policies) -> Guests {
-        let present = state.guests.rows().filter(|(_, guest)| guest.is_live()).map(|(id, _)| GuestId(id)).collect();
-        let mut guests =
-            Guests { all: state.guests.rows().map(|(id, _)| Served::new(policies, GuestId(id))).collect(), present };
+        let present: Vec<_> =
+            state.guests.rows().filter(|(_, guest)| guest.is_live()).map(|(id, _)| GuestId(id)).collect();
+        let leaving = present.iter().copied().filter(|&guest| state.guest(guest).gone.get()).collect();
+        let mut guests = Guests {
+            all: state.guests.rows().map(|(id, _)| Served::new(policies, GuestId(id))).collect(),
+            present,
+            leaving,
+        };
         for (_, flow) in state.flows.rows().filter(|(_, flow)| flow.is_live()) {
             guests[flow.guest_id()].flows += 1;
             guests[flow.guest_id()].half_open += usize::from(flow.phase.get() != Phase::OPEN);
@@ -187,20 +194,24 @@ impl Worker {
                 self.retire(id);
             }
         }
-        self.state.guest(guest).gone.set(true);
+        if !self.state.guest(guest).gone.get() {
+            self.state.guest(guest).gone.set(true);
+            self.guests.leaving.push(guest);
+        }
         self.sweep_flows();
     }
 
     /// Forgets the guests that have gone and left nothing to do.
     pub(super) fn dismiss_guests(&mut self) {
-        for index in (0..self.guests.count()).rev() {
-            let guest = self.guests.present[index];
+        for index in (0..self.guests.leaving.len()).rev() {
+            let guest = self.guests.leaving[index];
             let (record, served) = (self.state.guest(guest), &self.guests[guest]);
-            if record.gone.get() && served.flows == 0 && served.parcel_bytes == 0 {
+            if served.flows == 0 && served.parcel_bytes == 0 {
                 let blocked = self.path(served.terms.vif, Direction::Up).block != netweir_tree::Block::NONE;
                 record.drained.set(blocked || served.backlog[Direction::Up].is_empty());
                 if served.alone && record.drained.get() {
-                    self.guests.present.swap_remove(index);
+                    self.guests.leaving.swap_remove(index);
+                    self.guests.present.retain(|&other| other != guest);
                     self.dismiss(guest);
                 }
             }
