@@ -64,7 +64,7 @@ impl Yielding {
         let queue = round_trip - sample.base;
         let next = if queue > aim {
             // What the link has just carried for us, with only the queue that we aim at.
-            carried_in(sample.base + aim).clamp(self.window / 2, self.window - self.window / 32)
+            carried_in(sample.base + aim).clamp(self.window / 4, self.window - self.window / 32)
         } else {
             // A window that is not being filled must not grow, or it could not be taken back in time.
             let grown = self.window + scale(self.window, aim - queue, 4 * aim).max(PACKET / 4);

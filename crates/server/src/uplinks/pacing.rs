@@ -118,7 +118,7 @@ impl Pacing {
         if before.background[1] != 0 && self.background[1] == 0 {
             set_size(socket, libc::SOL_TCP, libc::TCP_WINDOW_CLAMP, i32::MAX as u64 / 2);
         }
-        if (self.down, self.background[1]) != (before.down, before.background[1]) {
+        if (self.down, self.background) != (before.down, before.background) {
             dry_turns.set(0);
             lock_window(socket, self.down != 0);
         }
@@ -138,9 +138,12 @@ impl Pacing {
         set_size(socket, libc::SOL_TCP, libc::TCP_WINDOW_CLAMP, window);
     }
 
-    /// Keeps a background upload to so many bytes a second, with `window` waiting to be sent.
+    /// Keeps a background upload to so many bytes a second. If the link slows down suddenly, the
+/// send buffer stops it at little more than `window`, before any round trip shows the queue.
     pub fn limit_upload(self, socket: Fd, pace: u64, window: u64) {
-        set_size(socket, libc::SOL_TCP, libc::TCP_NOTSENT_LOWAT, window.max(SMALLEST_BUFFER));
+        set_size(socket, libc::SOL_TCP, libc::TCP_NOTSENT_LOWAT, (window / 4).max(SMALLEST_BUFFER));
+// The kernel doubles this, and asks for more when a third of the result is free.
+set_size(socket, libc::SOL_SOCKET, libc::SO_SNDBUF, window * 3 / 4);
         let pace = if self.up == 0 { pace } else { pace.min(self.up / 8) };
         let _ = socket.set(libc::SOL_SOCKET, libc::SO_MAX_PACING_RATE, &pace);
     }
