@@ -39,7 +39,8 @@ fn a_file_gives_what_the_flags_give() {
            [vif."/c"]
            min = "1mbit"
            delay = "5ms"
-           jitter = "1ms""#,
+           jitter = "1ms"
+           seed = 5"#,
     );
     let serve = scene.host("exec weir serve --config etc/c.toml 2>&1").serving();
     let configured = scene.host("weir vif ls; weir stop").run();
@@ -51,7 +52,7 @@ fn a_file_gives_what_the_flags_give() {
              weir vif add /a/b --profile 3g --up 2mbit --weight 3 --priority -1 --background --block=drop \
                  --loss 1%,2% --reorder 3% --seed 4 --match 'udp or port 80' --owner nobody
              weir vif set /a/b --dir down --trace etc/link.trace --queue 10p
-             weir vif add /c --min 1mbit --delay 5ms --jitter 1ms --seed 0
+             weir vif add /c --min 1mbit --delay 5ms --jitter 1ms --seed 5
              weir vif ls",
         )
         .prints(&configured);

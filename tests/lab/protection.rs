@@ -28,7 +28,7 @@ fn only_a_leaf_without_guests_is_removed() {
     let scene = Scene::new();
     scene.host("weir vif add /a; weir vif add /a/b").run();
     let guest = scene.guest_with("--vif /a/b");
-    scene.host("weir vif rm /a").fails_with("/a");
+    scene.host("weir vif rm /a").fails_with("children");
     scene.host("weir vif rm /a/b").fails_with("guest");
     assert_eq!(scene.paths(), ["/", "/a", "/a/b"]);
     guest.exits();
@@ -43,9 +43,11 @@ fn a_guest_subdivides_its_vif_and_stays_within_it() {
     let pid = guest.ask("pid");
     guest.does("sh weir vif add mine --rate 1mbit; weir vif add mine/deeper; weir vif rm mine/deeper");
     guest.does(&format!("sh weir vif set mine --rate 1gbit --priority 9; weir vif move {pid} mine"));
+    let _server = scene.server_on(7000, &mut guest);
+    assert_eq!(scene.flow_to(7000)["vif"], "/a/mine");
     assert_limited(&scene, &mut guest);
-    assert_eq!(scene.flow_to(7999)["vif"], "/a/mine");
-    guest.does(&format!("sh weir vif move {pid} .; weir vif rm mine"));
+    guest.does(&format!("sh weir vif move {pid} ."));
+    guest.does("sh weir vif rm mine");
 }
 
 #[test]
@@ -75,8 +77,8 @@ fn a_guest_neither_raises_nor_leaves_its_vif_by_our_commands() {
     ] {
         guest.cannot(&format!("weir {line}"), DENIED);
     }
-    guest.cannot(&format!("weir vif move {other} mine"), "");
-    guest.cannot(&format!("weir nice 1kbit {other}"), "");
+    guest.cannot(&format!("weir vif move {other} mine"), "no guest has");
+    guest.cannot(&format!("weir nice 1kbit {other}"), "no guest has");
     assert_eq!(scene.json("vif ls"), before);
     guest.ask(&format!("sh weir nice none {pid}"));
     assert_limited(&scene, &mut guest);
@@ -111,20 +113,31 @@ fn a_private_guest_does_not_lift_its_limit() {
     let scene = Scene::new();
     let mut guest = scene.guest_with("--name own --rate 8mbit");
     guest.cannot("weir vif set own:/ --rate none", DENIED);
-    guest.ask("sh weir nice none $PPID");
+    guest.ask("sh weir nice none $PPID; weir nice 1gbit $PPID");
     assert_limited(&scene, &mut guest);
 }
 
 #[test]
-fn a_guest_does_not_undo_what_was_done_to_its_process_from_outside() {
+fn our_commands_do_not_undo_what_was_done_to_a_process_from_outside() {
     let scene = Scene::new();
     let mut guest = scene.guest_with("--vif /");
     guest.does("sh weir vif add mine");
     guest.does("fork");
     scene.host(&format!("weir nice 8mbit {}", guest.ask("pid"))).runs_silently();
     for attempt in ["nice none $PPID", "vif move $PPID /", "vif move $PPID /mine"] {
-        guest.ask(&format!("sh weir {attempt}"));
+        guest.cannot(&format!("weir {attempt}"), DENIED);
     }
+    assert_limited(&scene, &mut guest);
+}
+
+#[test]
+fn a_process_that_sheds_its_own_vif_is_still_in_its_guests() {
+    let scene = Scene::new();
+    limited_guest(&scene).exits();
+    let line = "weir vif add mine; weir vif move $$ mine; ulimit -Sx unlimited; exec peer.py";
+    let mut guest = scene.host(&format!("exec weir run --vif /a -- bash -ec '{line}'")).peer();
+    let _server = scene.server_on(7000, &mut guest);
+    assert_eq!(scene.flow_to(7000)["vif"], "/a");
     assert_limited(&scene, &mut guest);
 }
 
@@ -156,7 +169,7 @@ fn a_guest_neither_starts_nor_uses_a_shared_server_that_is_not_its_own() {
     let scene = Scene::new();
     let mut guest = scene.guest_with("--name private");
     for command in ["weir vif add /a", "env -u WEIR_VIF weir vif add /a", "weir run --vif / -- true", "weir serve"] {
-        guest.cannot(command, "");
+        guest.cannot(command, "a guest cannot start");
     }
     assert_eq!(scene.paths(), ["private:/"]);
     scene.host("weir vif add /a").run();
@@ -188,10 +201,12 @@ fn a_guest_over_its_quota_of_flows_leaves_room_for_others() {
     let scene = Scene::new();
     scene.host("ulimit -n 1000; weir vif add /a").run();
     let (mut greedy, mut neighbour) = (scene.guest_with("--vif /a"), scene.guest_with("--vif /a"));
-    let mut server = scene.server_on(7000, &mut greedy);
+    let _first = scene.server_on(7002, &mut greedy);
+    let mut server = scene.far_peer();
+    server.does("listen $REMOTE 7000");
     assert_eq!(greedy.ask("connect_crowd $REMOTE 7000 600"), "ECONNREFUSED");
     scene.server_on(7001, &mut neighbour);
-    server.does("send still-open");
+    assert_eq!(scene.flow_to(7002)["state"], "open");
     scene.host("weir vif add /b").runs_silently();
 }
 
@@ -259,12 +274,13 @@ fn a_users_guest_joins_and_is_moved_only_where_that_user_owns() {
     let mut guest = commons.user("exec weir run --vif /mine -- peer.py").peer();
     let pid = guest.ask("pid");
     commons.user(&format!("weir vif move {pid} /theirs")).fails_with(DENIED);
-    commons.stranger(&format!("weir vif move {pid} /theirs")).fails_with("");
-    commons.stranger(&format!("weir nice 1kbit {pid}")).fails_with("");
+    commons.stranger(&format!("weir vif move {pid} /theirs")).fails_with("no guest has");
+    commons.stranger(&format!("weir nice 1kbit {pid}")).fails_with("no guest has");
     commons.user(&format!("weir vif add /mine/a; weir vif move {pid} /mine/a")).runs_silently();
-    assert_limited(&commons.scene, &mut guest);
+    let _server = commons.scene.server_on(7000, &mut guest);
     assert_eq!(parse(&commons.user("weir flows --json").run())["flows"][0]["vif"], "/mine/a");
-    assert!(!commons.stranger("weir flows").outcome().stdout.contains(":7999"));
+    assert_eq!(parse(&commons.stranger("weir flows --json").run()), json!({"flows": []}));
+    assert_limited(&commons.scene, &mut guest);
 }
 
 #[test]

@@ -139,6 +139,19 @@ fn the_tree_and_its_flows_survive_crashes() {
 }
 
 #[test]
+fn the_tree_and_its_flows_survive_an_upgrade() {
+    let scene = Scene::new();
+    scene.host("weir vif add /a --delay 1ms; weir vif add /a/b --match 'port 7000'").run();
+    let mut guest = scene.guest_with("--vif /a");
+    let mut server = scene.server_on(7000, &mut guest);
+    scene.host("weir upgrade").run();
+    assert_eq!(scene.status()["upgrades"], 1);
+    guest.talks_with(&mut server);
+    assert_eq!(scene.flow_to(7000)["vif"], "/a/b");
+    scene.server_on(7001, &mut scene.guest_with("--vif /a/b"));
+}
+
+#[test]
 fn stop_ends_the_shared_server_and_no_other() {
     let scene = Scene::new();
     let (mut shared, mut private) = (scene.guest_with("--vif /"), scene.guest_with("--name private"));

@@ -4,7 +4,7 @@ use serde_json::json;
 
 use crate::placing::{CRAWL, SHARED_SOCKET, TOO_MUCH};
 use crate::rates::Ceiling;
-use crate::scene::{Scene, assert_one_message, assert_refused, eventually, in_both_families};
+use crate::scene::{Peer, Scene, assert_one_message, assert_refused, eventually, in_both_families};
 
 #[test]
 fn a_vif_is_added_changed_listed_and_removed() {
@@ -57,7 +57,7 @@ fn mistakes_are_named_and_change_nothing() {
     scene.host("weir vif add /a --rate 2mbit; printf '5\n4\n' >bad.trace").run();
     let before = scene.json("vif ls");
     for (line, words) in [
-        ("vif add /a", "/a"),
+        ("vif add /a", "exists already"),
         ("vif add /x/y", "/x"),
         ("vif add '/a/new\nline'", "name"),
         ("vif add b", "write /b"),
@@ -69,7 +69,7 @@ fn mistakes_are_named_and_change_nothing() {
         ("vif set /a --dir up --down 1mbit", "--dir"),
         ("vif set nobody:/ --rate 1mbit", "nobody"),
         ("vif rm /x", "/x"),
-        ("vif rm /", "/"),
+        ("vif rm /", "root"),
         ("vif ls /x", "/x"),
         ("vif move 1 /a", "no guest has"),
         ("nice 1mbit 1", "no guest has"),
@@ -196,7 +196,7 @@ fn a_program_moves_its_own_sockets_by_the_protocol() {
     let added = guest.requests(SHARED_SOCKET, json!({"request": "add_vif", "path": "/mine"}));
     assert_eq!(added["ok"]["path"], "/mine", "{added}");
     let mut server = scene.server_on(7000, &mut guest);
-    let move_last = |guest: &mut crate::scene::Peer| {
+    let move_last = |guest: &mut Peer| {
         let request = json!({"request": "move", "fd": guest.number("fd"), "path": "/mine"});
         let answer = guest.requests(SHARED_SOCKET, request);
         assert_eq!(answer["ok"]["path"], "/mine", "{answer}");

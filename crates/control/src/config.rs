@@ -6,7 +6,7 @@ use crate::address::tidy;
 use crate::policy::LONGEST_TRACE;
 use crate::protocol::{Changed, Request, VifChange};
 use crate::words::{self, WORDS};
-use crate::{Client, Error, Match, Policy, Way, text, values};
+use crate::{Client, Error, Match, Policy, Way, printable, text, values};
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use toml::Spanned;
@@ -66,7 +66,9 @@ impl Config {
     }
 
     fn place_by_path(&self, message: &str) -> Option<String> {
-        let is_about = |path: &str| message.strip_prefix(path).is_some_and(|rest| rest.starts_with(':'));
+        // The server may have escaped the path.
+        let shown = printable(message);
+        let is_about = |path: &str| shown.starts_with(&format!("{}:", printable(path)));
         let about = self.vifs.iter().filter(|(_, vif)| is_about(&vif.path));
         about.max_by_key(|(_, vif)| vif.path.len()).map(|&(offset, _)| self.place((offset, message.into())))
     }
