@@ -62,8 +62,8 @@ fn flows_shows_each_conversation_with_its_payload() {
         assert_eq!(flow("udp")["remote"], scene.endpoint("$FAR", 7001));
         let remote = scene.endpoint("$REMOTE", 7000);
         let expected = json!({
-            "guest": "backup", "pid": null, "vif": "backup:/", "protocol": "tcp", "local": local, "remote": remote,
-            "path": "frames", "state": "open", "up_bytes": 8, "down_bytes": 4,
+            "guest": "backup", "pid": guest.number("pid"), "vif": "backup:/", "protocol": "tcp", "local": local,
+            "remote": remote, "path": "frames", "state": "open", "up_bytes": 8, "down_bytes": 4,
         });
         assert_eq!(flow("tcp"), expected);
         let rows = table(scene, "weir flows");
@@ -121,7 +121,7 @@ fn a_bad_request_gets_an_error_and_harms_nothing() {
     let scene = Scene::new();
     let (_guest, mut havoc) = (scene.guest_with("--name backup"), scene.havoc());
     let controller = havoc.ask("pid controller");
-    let overlong = "x".repeat(17 << 10);
+    let overlong = "x".repeat((16 << 20) + 1);
     for (request, words) in [
         (r#"{"version":2,"request":"status"}"#, "version 1, not 2"),
         (r#"{"version":2,"request":"novelty"}"#, "version 1, not 2"),
@@ -129,7 +129,7 @@ fn a_bad_request_gets_an_error_and_harms_nothing() {
         (r#"{"request":"status"}"#, "version"),
         (r#"{"version":1,"request":"time","milliseconds":60001}"#, "at most"),
         (r"\xff\x00garbage", "cannot read the request"),
-        (&overlong, "16384 bytes"),
+        (&overlong, "16777216 bytes"),
     ] {
         let answer = parse(&havoc.ask(&format!("request {request}\\n")));
         assert!(answer["error"].as_str().is_some_and(|error| error.contains(words)), "{words}: {answer}");
