@@ -143,10 +143,14 @@ fn one_direction_can_be_held() {
 fn kill_resets_connections_that_are_delayed_or_held() {
     in_both_families(|scene| {
         let mut guest = scene.guest_with("--name it");
-        for (place, policy) in [(Place::Far, "--delay 20ms"), (Place::Localhost, "--delay 20ms"), (Place::Far, "--block")] {
+        for (place, policy) in
+            [(Place::Far, "--delay 20ms"), (Place::Localhost, "--delay 20ms"), (Place::Far, "--block")]
+        {
             let mut server = scene.peer_at(place);
             guest.connects_to(&mut server, place.address());
-            scene.host(&format!("weir vif set it:/ {policy}; weir flows kill it:/ --match tcp")).prints("killed 1 flow");
+            scene
+                .host(&format!("weir vif set it:/ {policy}; weir flows kill it:/ --match tcp"))
+                .prints("killed 1 flow");
             server.answers("recv", "ECONNRESET");
             guest.answers("recv", "ECONNRESET");
             eventually("the flow has gone", || scene.listed("flows", "flows").is_empty());

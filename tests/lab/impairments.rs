@@ -147,8 +147,8 @@ fn the_same_seed_loses_the_same_datagrams() {
 #[test]
 fn another_seed_or_none_loses_others() {
     let scene = Scene::new();
-    let [a, b, c, d] =
-        ["--seed 1", "--seed 2", "", ""].map(|seed| burst(&scene, Place::Far, "up", &format!("--loss 50% {seed}"), 100, 8));
+    let [a, b, c, d] = ["--seed 1", "--seed 2", "", ""]
+        .map(|seed| burst(&scene, Place::Far, "up", &format!("--loss 50% {seed}"), 100, 8));
     assert!(a != b && c != d, "{a:?}\n{b:?}\n{c:?}\n{d:?}");
 }
 
@@ -221,7 +221,9 @@ fn a_transfer_fills_a_deep_queue_and_a_ping_waits_behind_it() {
 fn a_profile_is_a_whole_link_and_flags_override_it() {
     let scene = Scene::new();
     let mut server = scene.far_peer();
-    for (flags, round_trip, megabits_up) in [("--profile dsl", 30.0, 1), ("--delay 40ms --profile dsl --up 2mbit", 80.0, 2)] {
+    for (flags, round_trip, megabits_up) in
+        [("--profile dsl", 30.0, 1), ("--delay 40ms --profile dsl --up 2mbit", 80.0, 2)]
+    {
         let mut guest = scene.guest_with(flags);
         guest.connects_to(&mut server, "$REMOTE");
         guest.is_no_nearer_than(&mut server, round_trip);
@@ -298,7 +300,11 @@ fn streams_are_intact_while_impairment_comes_and_goes() {
         in_both_families(|scene| {
             streams_outlast(scene, place, || {
                 let (on, off) = (format!("weir vif set /a {ROUGH}"), "weir vif set /a --profile none --rate 8mbit");
-                scene.host(&format!("for pause in 0 0.01 0.02 0.05 0.1 0.2; do {on}; sleep $pause; {off}; sleep $pause; done")).run();
+                scene
+                    .host(&format!(
+                        "for pause in 0 0.01 0.02 0.05 0.1 0.2; do {on}; sleep $pause; {off}; sleep $pause; done"
+                    ))
+                    .run();
             });
         });
     }

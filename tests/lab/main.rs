@@ -2,17 +2,22 @@
 //!
 //! `scene` is the vocabulary; each other module is a topic. See docs/testing.md.
 
+mod paths;
 mod placing;
 mod scene;
 mod server;
 
 mod accounts;
+mod blocks;
 mod configuration;
 mod control;
 mod datagrams;
 mod hints;
 mod host_changes;
+mod impairments;
 mod localhost;
+mod loopback;
+mod monitoring;
 mod names;
 mod protection;
 mod publish;
@@ -20,6 +25,7 @@ mod rates;
 mod recovery;
 mod refusals;
 mod shared;
+mod shares;
 mod soak;
 mod streams;
 mod vifs;
