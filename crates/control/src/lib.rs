@@ -6,6 +6,7 @@ mod client;
 pub mod config;
 mod matching;
 pub mod policy;
+mod ports;
 pub mod profiles;
 pub mod protocol;
 mod publish;
@@ -21,9 +22,10 @@ pub use address::Address;
 pub use client::{Client, Error};
 pub use matching::{Facts, Match};
 pub use policy::{Block, Policy, Queue, Trace, Way};
+pub use ports::Ports;
 pub use publish::{Publish, Transport};
 pub use rate::Rate;
-pub use settings::{Remedy, Settings, Uplink};
+pub use settings::{Remedy, ServerSettings, Settings, Uplink};
 
 /// Text from a user or a peer, made safe for one line of a terminal or a log.
 pub fn printable(text: &str) -> String {
