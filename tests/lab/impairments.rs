@@ -86,7 +86,7 @@ fn those_who_call_the_guest_are_delayed() {
 fn a_delay_can_be_for_one_direction() {
     let scene = Scene::new();
     // Longer than a peer's patience.
-    let (mut guest, mut server) = (scene.guest_with("--delay 0,60s"), scene.far_peer());
+    let (mut guest, mut server) = (scene.guest_with("--delay 0ms,60s"), scene.far_peer());
     guest.greets(&mut server, "$REMOTE");
     server.does("send late");
     guest.hears_nothing();
