@@ -6,7 +6,7 @@ use crate::agent::processes::cpu_between;
 use crate::agent::services::Service;
 use crate::agent::{DATAGRAM_PAYLOAD, Request};
 use crate::clock;
-use crate::contender::Field;
+use crate::contender::{Contender, Field};
 use crate::duel::{Duel, Rounds};
 use crate::findings::Findings;
 use crate::options::Options;
@@ -25,6 +25,8 @@ const MOST_COST: f64 = 1.05;
 const TURN: f64 = 0.2;
 const DATAGRAM_BITS: f64 = 200e6;
 const LIMIT: f64 = 40.0;
+/// One guest of a shared server may have only part of its descriptors.
+const GUESTS_CONNECTIONS: usize = 2500;
 
 /// A change of a VIF's rate, both ways.
 pub fn rate_of(vif: usize, bits: u64) -> VifChange {
@@ -36,7 +38,7 @@ pub fn rate_of(vif: usize, bits: u64) -> VifChange {
 pub fn tree(field: &Field, vifs: usize) -> Result<(Testbed, Session)> {
     let testbed = Testbed::new(field)?;
     testbed.script(&field.weirs[0], "weir vif set / --rate 500gbit")?;
-    let mut user = testbed.guest(&crate::contender::Contender::native())?;
+    let mut user = testbed.guest(&Contender::native())?;
     let calls = (0..vifs).map(|vif| Call::AddVif(rate_of(vif, 500_000_000_000))).collect();
     user.ask::<Vec<f64>>(Request::Control { calls })?;
     Ok((testbed, user))
@@ -46,7 +48,7 @@ pub fn tree(field: &Field, vifs: usize) -> Result<(Testbed, Session)> {
 struct Side {
     transfer: Transfer,
     datagrams: (Session, Session),
-    crowd: Session,
+    crowd: Vec<Session>,
     connections: usize,
     testbed: Testbed,
 }
@@ -92,24 +94,29 @@ fn measure(sides: &mut [Side; 3], work: Work, options: &Options) -> Result<Duel>
 }
 
 impl Side {
-    fn open(field: &Field, vifs: usize, count: usize) -> Result<Side> {
+    fn open(field: &Field, vifs: usize, connections: usize) -> Result<Side> {
         let (mut testbed, mut user) = tree(field, vifs)?;
         let weir = field.weirs[0].with(&format!("--vif /v{}", vifs - 1));
         let (server, until) = (testbed.serve(Service::Echo)?, clock::now() + LIMIT);
-        let mut crowd = testbed.guest(&field.weirs[0].with("--vif /"))?;
-        let opened: usize = crowd.ask(Request::Connect { server, count, until })?;
-        ensure!(opened == count, "only {opened} of {count} connections opened");
-        let (pid, descriptors): (i32, Vec<i32>) = crowd.ask(Request::Descriptors)?;
-        let attach = |(fd, vif)| Call::Move { pid: Some(pid), fd: Some(fd), path: format!("/v{vif}") };
-        let calls = descriptors.into_iter().zip((0..vifs).cycle()).map(attach).collect();
-        user.ask::<Vec<f64>>(Request::Control { calls })?;
+        let (mut crowd, mut places) = (Vec::new(), (0..vifs).cycle());
+        for count in (0..connections).step_by(GUESTS_CONNECTIONS).map(|done| GUESTS_CONNECTIONS.min(connections - done))
+        {
+            let mut guest = testbed.guest(&field.weirs[0].with("--vif /"))?;
+            let opened: usize = guest.ask(Request::Connect { server, count, until })?;
+            ensure!(opened == count, "only {opened} of a guest's {count} connections opened");
+            let (pid, descriptors): (i32, Vec<i32>) = guest.ask(Request::Descriptors)?;
+            let attach = |(fd, vif)| Call::Move { pid: Some(pid), fd: Some(fd), path: format!("/v{vif}") };
+            let calls = descriptors.into_iter().zip(&mut places).map(attach).collect();
+            user.ask::<Vec<f64>>(Request::Control { calls })?;
+            crowd.push(guest);
+        }
 
         let transfer = Transfer::open(&mut testbed, &weir, Direction::Down, 1)?;
         let ((mut far, address), mut guest) = (testbed.another_far()?, testbed.guest(&weir)?);
         far.tell(Request::Bind { address })?;
         guest.tell(Request::Greet { server: address })?;
         far.tell(Request::AwaitGreeting { until: clock::now() + LIMIT })?;
-        Ok(Side { transfer, datagrams: (guest, far), crowd, connections: count, testbed })
+        Ok(Side { transfer, datagrams: (guest, far), crowd, connections, testbed })
     }
 
     fn download(&mut self) -> Result<f64> {
@@ -124,7 +131,7 @@ impl Side {
     }
 
     fn echo(&mut self) -> Result<f64> {
-        self.crowd.tell(Request::Touch { until: clock::now() + LIMIT })?;
+        self.crowd.iter_mut().try_for_each(|guest| guest.tell(Request::Touch { until: clock::now() + LIMIT }))?;
         Ok(self.connections as f64 / 1e6)
     }
 }

@@ -58,14 +58,12 @@ fn measure(field: &Field, delay_ms: f64, transport: Transport) -> Result<Figures
     let server = testbed.serve(Service::Echo)?;
     let probe = |flags: &str| {
         let mut guest = testbed.guest(&field.weirs[0].with(flags))?;
-        // Opening the flow takes up to two round trips.
-        let until = clock::now() + SECONDS + 4.0 * delay_ms / 1e3;
-        guest.ask::<Probes>(Request::Probe { server, transport, gap: GAP, until })
+        // Five round trips open the flow, and its window.
+        let from = clock::now() + 10.0 * delay_ms / 1e3;
+        let probes: Probes = guest.ask(Request::Probe { server, transport, gap: GAP, until: from + SECONDS })?;
+        anyhow::Ok((probes.percentile_ms(from.., 50)?, probes.percentile_ms(from.., 99)?))
     };
-    let (plain, delayed) = (probe("")?, probe(&format!("--delay {}us", delay_ms * 1e3))?);
-    Ok(Figures {
-        plain_median_ms: plain.percentile_ms(.., 50)?,
-        median_ms: delayed.percentile_ms(.., 50)?,
-        p99_ms: delayed.percentile_ms(.., 99)?,
-    })
+    let (plain_median_ms, _) = probe("")?;
+    let (median_ms, p99_ms) = probe(&format!("--delay {}us", delay_ms * 1e3))?;
+    Ok(Figures { plain_median_ms, median_ms, p99_ms })
 }
