@@ -451,8 +451,9 @@ class Peer:
     def sh(self, *words):
         """Answers with a shell line's output, or with "failed:" and its errors."""
         line = ["bash", "-ec", " ".join(words)]
-        done = subprocess.run(line, stdin=subprocess.DEVNULL, capture_output=True, text=True, check=False)
-        return " ".join((f"failed: {done.stderr}" if done.returncode else done.stdout).split()) or None
+        done = subprocess.run(line, stdin=subprocess.DEVNULL, capture_output=True, text=True)
+        said = f"failed: {done.stderr}" if done.returncode else done.stdout
+        return " ".join(said.split()) or None
 
     def request(self, path, *words):
         """Sends a line to a control socket, and answers with the server's."""

@@ -11,7 +11,7 @@ use std::borrow::Borrow;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{SocketAddr, TcpListener, TcpStream};
 use std::ops::ControlFlow;
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
@@ -39,15 +39,15 @@ pub struct Connections {
 
 impl Connections {
     /// Stops at the first refusals, since a contender's limit is a result. Fails only if none opens.
-    pub fn connect(&mut self, server: SocketAddr, count: usize, until: f64) -> Result<usize> {
+    pub fn connect(&mut self, servers: &[SocketAddr], until: f64) -> Result<usize> {
         let tickets = AtomicUsize::new(0);
         let connector = || {
             let mut results = Vec::new();
             while results.last().is_none_or(io::Result::is_ok)
                 && clock::now() < until
-                && tickets.fetch_add(1, Ordering::Relaxed) < count
+                && let Some(server) = servers.get(tickets.fetch_add(1, Ordering::Relaxed))
             {
-                results.push(TcpStream::connect_timeout(&server, CONNECT_PATIENCE));
+                results.push(TcpStream::connect_timeout(server, CONNECT_PATIENCE));
             }
             results
         };
@@ -62,7 +62,7 @@ impl Connections {
                 Err(error) => failure = error,
             }
         }
-        ensure!(!self.streams.is_empty(), "cannot connect to {server}: {failure}");
+        ensure!(!self.streams.is_empty(), "cannot connect to the server: {failure}");
         Ok(self.streams.len())
     }
 
@@ -122,10 +122,6 @@ impl Connections {
             times.push(clock::now() - start);
         }
         Ok(Summary::of(times).context("there was no time for a round trip")?.median)
-    }
-
-    pub fn descriptors(&self) -> Vec<i32> {
-        self.streams.iter().map(AsRawFd::as_raw_fd).collect()
     }
 
     /// The kill is sent from here so that no other process's latency is in the figure.

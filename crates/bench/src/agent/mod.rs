@@ -55,6 +55,11 @@ pub enum Request {
         count: usize,
         until: f64,
     },
+    /// As `Connect`, with one connection to each.
+    ConnectEach {
+        servers: Vec<SocketAddr>,
+        until: f64,
+    },
     Listen {
         address: SocketAddr,
     },
@@ -118,14 +123,14 @@ pub enum Request {
     PingPong {
         until: f64,
     },
-    /// Answers with this agent's pid, and the descriptors of its connections.
-    Descriptors,
     /// Makes these calls on one connection to the shared server. Answers with the seconds of each.
     Control {
         calls: Vec<netweir_control::protocol::Request>,
     },
     /// Answers with every other process in the lab.
     Processes,
+    /// Answers with the CPU seconds so far of the lab's living processes that are not load.
+    ContendersCpu,
 }
 
 #[derive(Default)]
@@ -162,7 +167,8 @@ impl Agent {
                 Ok(Value::Null)
             }
             Request::Trickle { server, per_second, count } => to_value(trickle::run(server, per_second, count)?),
-            Request::Connect { server, count, until } => to_value(connections.connect(server, count, until)?),
+            Request::Connect { server, count, until } => to_value(connections.connect(&vec![server; count], until)?),
+            Request::ConnectEach { servers, until } => to_value(connections.connect(&servers, until)?),
             Request::Listen { address } => to_value(connections.listen(address)?),
             Request::Accept { count, until } => to_value(connections.accept(count, until)?),
             Request::Send { until } => to_value(connections.send(until)?),
@@ -177,8 +183,8 @@ impl Agent {
             Request::WatchLink { direction, transport, until } => to_value(link::watch(direction, transport, until)?),
             Request::Probe { server, transport, gap, until } => to_value(probes::run(server, transport, gap, until)?),
             Request::PingPong { until } => to_value(connections.ping_pong(until)?),
-            Request::Descriptors => to_value((std::process::id(), connections.descriptors())),
             Request::Control { calls } => to_value(control::time(calls)?),
+            Request::ContendersCpu => to_value(processes::contenders_cpu()?),
             Request::Processes => to_value(processes::list()?),
         }?)
     }

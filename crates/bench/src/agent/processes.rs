@@ -26,6 +26,22 @@ pub fn list() -> Result<Vec<Process>> {
     Ok(pids.filter(|pid| *pid != std::process::id()).filter_map(|pid| inspect(pid, &ourselves)).collect())
 }
 
+/// Far quicker than [`list`] where processes have thousands of descriptors.
+pub fn contenders_cpu() -> Result<f64> {
+    let ourselves = std::env::current_exe()?;
+    let directories = read_dir("/proc")?.flatten().map(|entry| entry.path()).filter(|path| !path.is_symlink());
+    Ok(directories.filter(|directory| !is_load(directory, &ourselves)).map(|directory| cpu_seconds(&directory)).sum())
+}
+
+fn is_load(directory: &Path, ourselves: &Path) -> bool {
+    read_link(directory.join("exe")).is_ok_and(|exe| exe == ourselves)
+}
+
+fn cpu_seconds(directory: &Path) -> f64 {
+    let tasks = read_dir(directory.join("task")).into_iter().flatten().flatten();
+    tasks.filter_map(|task| run_time(&read_to_string(task.path().join("schedstat")).ok()?)).sum()
+}
+
 /// Nothing if the process has ended.
 fn inspect(pid: u32, ourselves: &Path) -> Option<Process> {
     let directory = Path::new("/proc").join(pid.to_string());
@@ -35,9 +51,9 @@ fn inspect(pid: u32, ourselves: &Path) -> Option<Process> {
     let rollup = read_to_string(directory.join("smaps_rollup")).unwrap_or_default();
     Some(Process {
         pid,
-        is_load: read_link(directory.join("exe")).is_ok_and(|exe| exe == ourselves),
+        is_load: is_load(&directory, ourselves),
         pss_bytes: number_after(&rollup, "Pss:").map(|kibibytes| kibibytes * 1024.0),
-        cpu_seconds: entries("task").filter_map(|task| run_time(&read_to_string(task.join("schedstat")).ok()?)).sum(),
+        cpu_seconds: cpu_seconds(&directory),
         pipes: entries("fd")
             .filter_map(|fd| Some(read_link(fd).ok()?.to_str()?.strip_prefix("pipe:")?.to_owned()))
             .collect(),

@@ -32,7 +32,8 @@ impl Server {
         let mut server = Self(child.with_context(|| format!("cannot start the {service:?} server"))?);
         let deadline = clock::now() + START_LIMIT;
         // A trial connection would count as iperf3's one client.
-        while !listens(&fs::read_to_string("/proc/net/tcp")?, address.port()) {
+        let table = if address.is_ipv6() { "/proc/net/tcp6" } else { "/proc/net/tcp" };
+        while !listens(&fs::read_to_string(table)?, address.port()) {
             if let Some(status) = server.0.try_wait()? {
                 bail!("the {service:?} server ended with {status}");
             }

@@ -2,7 +2,6 @@
 
 use super::Report;
 use crate::agent::link::Direction;
-use crate::agent::processes::cpu_between;
 use crate::agent::services::Service;
 use crate::agent::{DATAGRAM_PAYLOAD, Request};
 use crate::clock;
@@ -11,12 +10,13 @@ use crate::duel::{Duel, Rounds};
 use crate::findings::Findings;
 use crate::options::Options;
 use crate::session::Session;
-use crate::testbed::Testbed;
+use crate::testbed::{Testbed, server_address};
 use crate::timeline::Timeline;
 use crate::transfer::Transfer;
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use netweir_control::protocol::{Request as Call, VifChange};
 use netweir_control::{Policy, Way};
+use std::net::Ipv6Addr;
 
 pub const FEW: usize = 10;
 pub const MANY: usize = 10_000;
@@ -34,12 +34,20 @@ pub fn rate_of(vif: usize, bits: u64) -> VifChange {
     VifChange { path: format!("/v{vif}"), policy: Policy { up: way.clone(), down: way }, ..VifChange::default() }
 }
 
+/// The address of the far host that a VIF matches.
+fn address_of(vif: usize) -> Ipv6Addr {
+    Ipv6Addr::from_bits(Ipv6Addr::new(0x2001, 0xdb8, 2, 0, 0, 0, 0, 1).to_bits() + vif as u128)
+}
+
 /// A server with so many VIFs below its root, and an agent outside it. All rates are too high to bind.
 pub fn tree(field: &Field, vifs: usize) -> Result<(Testbed, Session)> {
     let testbed = Testbed::new(field)?;
     testbed.script(&field.weirs[0], "weir vif set / --rate 500gbit")?;
     let mut user = testbed.guest(&Contender::native())?;
-    let calls = (0..vifs).map(|vif| Call::AddVif(rate_of(vif, 500_000_000_000))).collect();
+    let add = |vif| {
+        Call::AddVif(VifChange { matching: Some(format!("host {}", address_of(vif))), ..rate_of(vif, 500_000_000_000) })
+    };
+    let calls = (0..vifs).map(add).collect();
     user.ask::<Vec<f64>>(Request::Control { calls })?;
     Ok((testbed, user))
 }
@@ -72,7 +80,7 @@ pub fn run(field: &Field, options: &Options) -> Report {
     }
     let method = format!(
         "The CPU time of a server's processes, with {FEW} and with {MANY} VIFs below its root, each with a rate that is never\n\
-         reached. Each server has {} connections, spread evenly over its VIFs. The servers take turns, in {} rounds.\n\
+         reached. Each server has {} connections, spread evenly over its VIFs by `--match`. The servers take turns, in {} rounds.\n\
          The cost is the median of each round's ratio; its target is under {MOST_COST}. Noise is how far two servers of {FEW} differ.",
         options.connections, options.rounds,
     );
@@ -83,11 +91,9 @@ fn measure(sides: &mut [Side; 3], work: Work, options: &Options) -> Result<Duel>
     let mut rounds = Rounds::default();
     for _ in 0..options.rounds {
         rounds.play(sides, options.seconds, |side| {
-            let before = side.testbed.processes()?;
+            let before: f64 = side.testbed.observer.ask(Request::ContendersCpu)?;
             let units = work(side)?;
-            let mut after = side.testbed.processes()?;
-            after.retain(|process| !process.is_load);
-            Ok(cpu_between(&before, &after) / units)
+            Ok((side.testbed.observer.ask::<f64>(Request::ContendersCpu)? - before) / units)
         })?;
     }
     rounds.duel(true)
@@ -95,21 +101,20 @@ fn measure(sides: &mut [Side; 3], work: Work, options: &Options) -> Result<Duel>
 
 impl Side {
     fn open(field: &Field, vifs: usize, connections: usize) -> Result<Side> {
-        let (mut testbed, mut user) = tree(field, vifs)?;
+        let (mut testbed, _) = tree(field, vifs)?;
         let weir = field.weirs[0].with(&format!("--vif /v{}", vifs - 1));
-        let (server, until) = (testbed.serve(Service::Echo)?, clock::now() + LIMIT);
-        let (mut crowd, mut places) = (Vec::new(), (0..vifs).cycle());
-        for count in (0..connections).step_by(GUESTS_CONNECTIONS).map(|done| GUESTS_CONNECTIONS.min(connections - done))
-        {
+        let (port, until) = (server_address().port(), clock::now() + LIMIT);
+        testbed.far.tell(Request::Serve { service: Service::Echo, address: (Ipv6Addr::UNSPECIFIED, port).into() })?;
+        let servers: Vec<_> = (0..connections).map(|number| (address_of(number % vifs), port).into()).collect();
+        let mut crowd = Vec::new();
+        for servers in servers.chunks(GUESTS_CONNECTIONS) {
             let mut guest = testbed.guest(&field.weirs[0].with("--vif /"))?;
-            let opened: usize = guest.ask(Request::Connect { server, count, until })?;
-            ensure!(opened == count, "only {opened} of a guest's {count} connections opened");
-            let (pid, descriptors): (i32, Vec<i32>) = guest.ask(Request::Descriptors)?;
-            let attach = |(fd, vif)| Call::Move { pid: Some(pid), fd: Some(fd), path: format!("/v{vif}") };
-            let calls = descriptors.into_iter().zip(&mut places).map(attach).collect();
-            user.ask::<Vec<f64>>(Request::Control { calls })?;
+            let opened: usize = guest.ask(Request::ConnectEach { servers: servers.to_vec(), until })?;
+            ensure!(opened == servers.len(), "only {opened} of a guest's {} connections opened", servers.len());
             crowd.push(guest);
         }
+        let last = format!("weir flows /v{} | grep -q tcp", connections.min(vifs) - 1);
+        testbed.script(&weir, &last).context("the connections are not in their VIFs")?;
 
         let transfer = Transfer::open(&mut testbed, &weir, Direction::Down, 1)?;
         let ((mut far, address), mut guest) = (testbed.another_far()?, testbed.guest(&weir)?);
