@@ -139,11 +139,11 @@ impl Pacing {
     }
 
     /// Keeps a background upload to so many bytes a second. If the link slows down suddenly, the
-/// send buffer stops it at little more than `window`, before any round trip shows the queue.
+    /// send buffer stops it at little more than `window`, before any round trip shows the queue.
     pub fn limit_upload(self, socket: Fd, pace: u64, window: u64) {
         set_size(socket, libc::SOL_TCP, libc::TCP_NOTSENT_LOWAT, (window / 4).max(SMALLEST_BUFFER));
-// The kernel doubles this, and asks for more when a third of the result is free.
-set_size(socket, libc::SOL_SOCKET, libc::SO_SNDBUF, window * 3 / 4);
+        // The kernel doubles this, and asks for more when a third of the result is free.
+        set_size(socket, libc::SOL_SOCKET, libc::SO_SNDBUF, window * 3 / 4);
         let pace = if self.up == 0 { pace } else { pace.min(self.up / 8) };
         let _ = socket.set(libc::SOL_SOCKET, libc::SO_MAX_PACING_RATE, &pace);
     }
