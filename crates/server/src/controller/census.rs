@@ -99,10 +99,10 @@ pub struct Census {
     likely: i32,
 }
 
-/// What one search has found so far, by port.
+/// What one search has found so far, by port and peer.
 #[derive(Default)]
 pub struct Found {
-    sockets: HashMap<u16, Vec<(Holder, Ends)>>,
+    sockets: HashMap<(u16, Option<Endpoint>), Vec<(Holder, Ends)>>,
     /// The likely process has been looked at; then all have.
     stage: u8,
 }
@@ -166,11 +166,11 @@ impl Census {
     /// The processes that have a flow's socket; failing that, its listener.
     pub fn holders(&mut self, found: &mut Found, flow: &Ends) -> Vec<Holder> {
         loop {
-            let serving =
-                found.sockets.get(&flow.local.port()).into_iter().flatten().filter(|(_, ends)| ends.serves(flow));
-            let exact = serving.clone().any(|(_, ends)| ends.peer.is_some());
-            let best: Vec<_> =
-                serving.filter(|(_, ends)| ends.peer.is_some() == exact).map(|(holder, _)| *holder).collect();
+            let serving = |peer| {
+                let alike = found.sockets.get(&(flow.local.port(), peer)).into_iter().flatten();
+                alike.filter(|(_, ends)| ends.serves(flow)).map(|(holder, _)| *holder).collect::<Vec<_>>()
+            };
+            let best = Some(serving(flow.peer)).filter(|exact| !exact.is_empty()).unwrap_or_else(|| serving(None));
             match (best.first(), found.stage) {
                 (Some(holder), _) => self.likely = holder.pid,
                 (None, 0) => {
@@ -215,7 +215,7 @@ impl Census {
             if ends.protocol == Transport::Tcp && ends.peer.is_some() {
                 self.connected.insert(inode, ends);
             }
-            found.sockets.entry(ends.local.port()).or_default().push((Holder { pid, tag, inode }, ends));
+            found.sockets.entry((ends.local.port(), ends.peer)).or_default().push((Holder { pid, tag, inode }, ends));
         }
     }
 }

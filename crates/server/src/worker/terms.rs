@@ -8,16 +8,24 @@ use crate::state::{Berth, GuestId, Phase, Protocol};
 use crate::uplinks::Pacing;
 use netweir_flow::commit;
 use netweir_flow::stream::Side;
-use netweir_tree::{Block, Direction, Path, VifId};
-use rustc_hash::FxHashSet;
+use netweir_tree::{Block, DEEPEST, Direction, Path, VifId};
+use rustc_hash::FxHashMap;
 
 /// What a round of changes has upset.
 #[derive(Default)]
 struct Upset {
-    /// Rows that have been freed, or have gone to another VIF.
-    replaced: FxHashSet<VifId>,
+    /// Rows that have been freed, or have gone to another VIF; with the parents that they had, if we knew them.
+    replaced: FxHashMap<VifId, Option<VifId>>,
     /// Flows that have been taken out of line, by direction.
     waiters: [Vec<Waiter>; 2],
+}
+
+impl Upset {
+    /// The nearest VIF at or above this one that is still there, so that its flows keep the limits above it.
+    fn heir_of(&self, vif: VifId) -> Option<VifId> {
+        let line = std::iter::successors(Some(vif), |vif| *self.replaced.get(vif)?);
+        line.take(DEEPEST).find(|vif| !self.replaced.contains_key(vif))
+    }
 }
 
 impl Worker {
@@ -71,9 +79,8 @@ impl Worker {
         let mut moved = false;
         for berth in streams.chain(talks) {
             let terms = &self.guests[berth.guest.get()].terms;
-            if terms.sorted == 0 || upset.replaced.contains(&berth.vif.get()) {
-                moved |= berth.vif.replace(terms.vif) != terms.vif;
-            }
+            let vif = upset.heir_of(berth.vif.get()).filter(|_| terms.sorted != 0).unwrap_or(terms.vif);
+            moved |= berth.vif.replace(vif) != vif;
         }
         if moved {
             self.take_out_of_line(&mut upset.waiters);
@@ -84,7 +91,8 @@ impl Worker {
     fn load_vif(&mut self, vif: VifId, upset: &mut Upset) {
         let (terms, stored) = (self.policies.vifs[vif.0].get(), &self.state.vifs[vif.index()]);
         if ![0, u64::from(terms.serial)].contains(&stored.serial.get()) {
-            upset.replaced.insert(vif);
+            let known = self.tree[Direction::Up].shape(vif).is_some();
+            upset.replaced.entry(vif).or_insert(known.then(|| self.tree[Direction::Up].ancestry(vif).nth(1)).flatten());
             self.take_out_of_line(&mut upset.waiters);
         }
         stored.belong_to(terms.serial.into());
