@@ -98,6 +98,23 @@ fn streams_survive_kills_of_any_process() {
 }
 
 #[test]
+fn sorted_and_delayed_streams_survive_kills_of_any_process_of_the_shared_server() {
+    let scene = Scene::new();
+    scene.host("weir vif add /a --rate 1gbit; weir vif add /a/far --match 'port 7000' --delay 1ms --weight 2").run();
+    let mut havoc = scene.havoc();
+    let mut load = Load::start(&scene, "--vif /a --pids", SMALL_WINDOW);
+    for fault in 0..faults() {
+        havoc.ask("kill keeper spare worker controller porter");
+        if fault % 10 == 0 {
+            scene.host("weir run --vif /a --delay 1ms -- ping -c1 -w10 $FAR").run();
+        }
+    }
+    let vifs = scene.json("vif ls /a/far");
+    assert!(vifs["vifs"][0]["flows"].as_u64() >= Some(60), "{vifs:#}");
+    load.ends_intact(&scene);
+}
+
+#[test]
 fn streams_survive_upgrades_between_two_builds() {
     let scene = Scene::new();
     scene.host("for build in a b; do mkdir $build; cp /run/lab/bin/weir $build; echo $build >>$build/weir; done").run();

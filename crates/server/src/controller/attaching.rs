@@ -4,7 +4,7 @@
 //! So the kernel hands it to every future child, also to one that leaves its parent.
 
 use super::Controller;
-use super::census::{self, Ends, tag_of};
+use super::census::{self, Ends, Found, Holder, tag_of};
 use super::rights::Caller;
 use super::sorting;
 use crate::guests::command::describe;
@@ -112,7 +112,9 @@ impl Controller {
             let tag = if vif == self.visitors[&guest].terms.vif { hard } else { self.attach(guest, 0, vif)? };
             process::lock_limits(pid, Some([tag, hard])).map_err(failed)?;
         }
-        self.rearrange(Some(guest)).inspect(|()| self.tidy())
+        let found =
+            self.visitors.get_mut(&guest).filter(|_| !whole).map(|visitor| (guest, visitor.census.everything()));
+        self.rearrange(found).inspect(|()| self.tidy())
     }
 
     fn move_socket(
@@ -125,9 +127,10 @@ impl Controller {
         let listed = format!("`ss -tunp` inside the guest or `ls -l /proc/{pid}/fd` lists its sockets");
         let socket = census::borrow(pid, fd)
             .map_err(|errno| format!("cannot move {pid}:{fd}: {}; {listed}", describe(errno)))?;
-        let inode = Ends::of(Fd::of(&socket), self.visitors[&guest].terms.network).and(rustix::fs::fstat(&socket).ok());
-        let inode =
-            inode.ok_or(format!("{pid}:{fd} is not a TCP, UDP or ping socket of the guest's; {listed}"))?.st_ino;
+        let ends = Ends::of(Fd::of(&socket), self.visitors[&guest].terms.network)
+            .zip(rustix::fs::fstat(&socket).ok().map(|file| file.st_ino));
+        let (ends, inode) =
+            ends.ok_or(format!("{pid}:{fd} is not a TCP, UDP or ping socket of the guest's; {listed}"))?;
         drop(socket);
         let before = self.attachments().find(|(_, row)| row.guest == guest && row.socket == inode);
         self.may_use(caller, before.map_or(self.vif_of_process(guest, pid), |(_, row)| row.vif))?;
@@ -136,7 +139,7 @@ impl Controller {
         } else {
             self.attach(guest, inode, vif)?;
         }
-        self.rearrange(Some(guest))
+        self.rearrange(Some((guest, Found::only(Holder { pid, tag: tag_of(pid), inode }, ends))))
     }
 
     /// Returns the tag. A socket has one row, and all of a guest's processes in one VIF share one.

@@ -108,6 +108,14 @@ pub struct Found {
 }
 
 impl Found {
+    /// Just this socket, as if the search were over.
+    pub fn only(holder: Holder, ends: Ends) -> Found {
+        // A listener that is moved takes only its future connections along.
+        let listed = ends.protocol != Transport::Tcp || ends.peer.is_some();
+        let sockets = listed.then(|| ((ends.local.port(), ends.peer), vec![(holder, ends)])).into_iter().collect();
+        Found { sockets, stage: 2 }
+    }
+
     pub fn has(&self, inode: u64) -> bool {
         self.sockets.values().flatten().any(|(holder, _)| holder.inode == inode)
     }

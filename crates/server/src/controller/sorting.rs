@@ -13,7 +13,7 @@ use netweir_flow::Endpoint;
 use netweir_sys::Fd;
 use netweir_tree::VifId;
 use std::cell::RefCell;
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap, HashSet};
 use std::net::IpAddr;
 
 /// A stream or a conversation.
@@ -103,27 +103,32 @@ impl Controller {
         }
     }
 
-    /// Looks again at who has the sockets of the guest `moved`.
-    pub(super) fn sort_flows(&mut self, chosen: impl Fn(&Seen) -> bool, moved: Option<GuestId>) {
+    /// `moved` has the sockets of a guest whose places may have changed.
+    fn sort_flows(&mut self, chosen: impl Fn(&Seen) -> bool, mut moved: Option<(GuestId, Found)>) {
         let (lookups, mut searches, mut sorted) = (Lookups::default(), HashMap::new(), Vec::<Sorted>::new());
         let attached: HashMap<_, _> = self.attachments().map(|(_, row)| ((row.guest, row.tag), row)).collect();
+        let sockets: HashMap<_, _> = attached.values().map(|row| ((row.guest, row.socket), row)).collect();
+        let divided: HashSet<_> = attached.values().map(|row| row.guest).collect();
         for seen in flows(self.state).filter(chosen) {
             let (berth, guest) = (seen.berth, seen.berth.guest.get());
             let Some(visitor) = self.visitors.get_mut(&guest).filter(|visitor| visitor.terms.sorted != 0) else {
                 continue;
             };
             let (mut pid, mut tag, new) = (berth.pid.get(), berth.tag.get(), berth.unsorted.get());
-            let curious = visitor.settings.pids || attached.keys().any(|key| key.0 == guest);
-            if (new && curious) || moved == Some(guest) {
+            let found = match &mut moved {
+                _ if new && (visitor.settings.pids || divided.contains(&guest)) => {
+                    Some(searches.entry(guest).or_default())
+                }
+                Some((whose, found)) if *whose == guest => Some(found),
+                _ => None,
+            };
+            if let Some(found) = found {
                 let census = &mut visitor.census;
-                let found = searches
-                    .entry(guest)
-                    .or_insert_with(|| if moved == Some(guest) { census.everything() } else { Found::default() });
                 let claimant = (new && !seen.inbound).then(|| census.claimant(&seen.ends())).flatten();
                 let mut holders = claimant.map_or_else(|| census.holders(found, &seen.ends()), |holder| vec![holder]);
                 pid = if pid == 0 { holders.first().map_or(0, |holder| holder.pid) } else { pid };
                 // The server's place counts if the client has none of its own.
-                if seen.internal && attached.keys().any(|key| key.0 == guest) {
+                if seen.internal && divided.contains(&guest) {
                     holders.extend(
                         census.holders(
                             found,
@@ -131,8 +136,7 @@ impl Controller {
                         ),
                     );
                 }
-                let of_socket =
-                    |holder: &Holder| attached.values().find(|row| row.guest == guest && row.socket == holder.inode);
+                let of_socket = |holder: &Holder| sockets.get(&(guest, holder.inode)).copied();
                 let of_process = |holder: &Holder| attached.get(&(guest, holder.tag)).filter(|row| row.socket == 0);
                 // A connection keeps the place of its listener, or of a socket that has been closed.
                 let kept = attached.get(&(guest, tag)).filter(|row| row.socket != 0 || holders.is_empty());
@@ -153,13 +157,15 @@ impl Controller {
 
     /// Brings every guest and flow level with a tree whose matches, attachments or need
     /// for packets have changed.
-    pub(super) fn rearrange(&mut self, moved: Option<GuestId>) -> Result<(), String> {
+    pub(super) fn rearrange(&mut self, moved: Option<(GuestId, Found)>) -> Result<(), String> {
         let mut detours = Vec::new();
         for guest in self.visitors.keys().copied().collect::<Vec<_>>() {
             let terms = self.visitors[&guest].terms;
             let attached = self.attachments().filter(|(_, row)| row.guest == guest).map(|(_, row)| row.vif);
-            let bases: Vec<VifId> = [terms.vif].into_iter().chain(attached).collect();
-            let sorted = bases.len() > 1
+            let mut bases: BTreeSet<VifId> = attached.collect();
+            let divided = !bases.is_empty();
+            bases.insert(terms.vif);
+            let sorted = divided
                 || self.visitors[&guest].settings.pids
                 || self.catalog.matchers(terms.vif).next().is_some()
                 || self.catalog.lodging(terms.vif, terms.serial).is_some();
