@@ -64,6 +64,10 @@ fn lock_window(socket: Fd, locked: bool) {
     set_size(socket, libc::SOL_SOCKET, SO_BUF_LOCK, if locked { RECEIVE_LOCK } else { 0 });
 }
 
+fn clamp_window(socket: Fd, window: Option<u64>) {
+    set_size(socket, libc::SOL_TCP, libc::TCP_WINDOW_CLAMP, window.unwrap_or(u64::MAX).min(1 << 30));
+}
+
 /// For a socket that has not connected. Unlocked, it keeps the full window scale and can grow.
 pub fn set_first_window(socket: Fd, size: u64) {
     set_size(socket, libc::SOL_SOCKET, libc::SO_RCVBUF, if size == 0 { DEFAULT_BUFFER } else { size } / 2);
@@ -115,12 +119,12 @@ impl Pacing {
         if (self.up, self.background[0]) != (before.up, before.background[0]) {
             self.pace(socket);
         }
-        if before.background[1] != 0 && self.background[1] == 0 {
-            set_size(socket, libc::SOL_TCP, libc::TCP_WINDOW_CLAMP, i32::MAX as u64 / 2);
-        }
+
         if (self.down, self.background) != (before.down, before.background) {
             dry_turns.set(0);
             lock_window(socket, self.down != 0);
+            // A buffer that has grown for a higher rate would otherwise let the peer go on at that rate until it is full.
+            clamp_window(socket, (self.down != 0).then(|| 2 * buffer(self.down, 100)));
         }
     }
 
@@ -135,7 +139,7 @@ impl Pacing {
     /// Keeps a background download to so many bytes in flight.
     pub fn limit_download(socket: Fd, window: u64) {
         set_size(socket, libc::SOL_SOCKET, libc::SO_RCVBUF, (2 * window).max(DEFAULT_BUFFER));
-        set_size(socket, libc::SOL_TCP, libc::TCP_WINDOW_CLAMP, window);
+        clamp_window(socket, Some(window));
     }
 
     /// Keeps a background upload to so many bytes a second. If the link slows down suddenly, the
@@ -169,6 +173,7 @@ impl Pacing {
             let before = dry_turns.replace(dry_turns.get().saturating_add(1));
             if before == if small { DRY_TURNS } else { 0 } {
                 lock(false);
+                clamp_window(socket, None);
             }
         }
     }
