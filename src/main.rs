@@ -116,7 +116,13 @@ fn one_line(mut error: clap::Error) -> String {
     let parts: Vec<_> =
         paragraphs.map(|paragraph| paragraph.split_whitespace().collect::<Vec<_>>().join(" ")).collect();
     let message = parts.join("; ").trim_start_matches("error: ").replace("; tip: ", "; ");
-    if error.kind() == ErrorKind::ValueValidation { message } else { format!("{message}; see --help") }
+    if error.get(ContextKind::InvalidArg).is_some_and(|word| output::is_a_block(&word.to_string())) {
+        message + output::BLOCK_NEEDS_EQUALS
+    } else if error.kind() == ErrorKind::ValueValidation {
+        message
+    } else {
+        format!("{message}; see --help")
+    }
 }
 
 #[cfg(test)]

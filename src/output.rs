@@ -3,6 +3,13 @@
 use netweir_control::printable;
 use std::io::{ErrorKind, Write};
 
+/// For one that was taken for a word of its own.
+pub const BLOCK_NEEDS_EQUALS: &str = "; a kind of block is written with =, like --block=drop";
+
+pub fn is_a_block(word: &str) -> bool {
+    ["hold", "drop", "refuse"].contains(&word)
+}
+
 /// One line on standard error.
 pub fn say(message: &str) {
     let _ = std::io::stderr().write_all(format!("weir: {}\n", printable(message)).as_bytes());

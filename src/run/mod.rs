@@ -27,6 +27,12 @@ pub fn main(options: Options) -> Result<u8, String> {
     let report = options.report.as_deref().map(report::Destination::check).transpose()?;
     let shared = match options.vif.as_deref().map(placement::find).transpose()? {
         Some(Placement::Shared(client, path)) => Some((client, path)),
+        Some(Placement::Inside(..)) if !settings.loopback.is_empty() => {
+            return Err(
+                "inside a guest, --vif cannot take --loopback; give that to the outer `weir run`, or leave out --vif"
+                    .into(),
+            );
+        }
         Some(Placement::Inside(client, path)) => {
             let vif = placement::enter(&client, &settings.name, path, std::mem::take(&mut policy))?;
             if !options.needs_a_guest() {
@@ -93,6 +99,7 @@ fn become_command(command: &[OsString], vif: &str) -> i32 {
         Errno::NOENT if command.len() == 1 && name.contains(' ') => {
             "; give its arguments as separate words, or use `sh -c`"
         }
+        Errno::NOENT if output::is_a_block(&name) => output::BLOCK_NEEDS_EQUALS,
         Errno::NOENT => "; check its name and PATH, and for a script its first line",
         Errno::ACCESS => "; check that it is an executable file (`chmod +x`)",
         _ => "",

@@ -185,3 +185,14 @@ fn a_file_may_declare_ten_thousand_vifs() {
     let _serve = scene.host("exec weir serve --config c.toml 2>&1").serving();
     scene.host("weir reload; weir vif ls /all | wc -l").prints("10002");
 }
+
+#[test]
+fn a_parent_that_the_file_only_implies_is_left_as_it_was_added() {
+    let scene = Scene::new();
+    let reload = r#"printf '[vif."/h/x"]\n[vif."/i/x"]' >a.toml; weir reload --config a.toml"#;
+    scene.host(&format!("weir vif add /h --rate 3mbit; {reload}")).runs_silently();
+    assert_eq!(scene.paths(), ["/", "/h", "/h/x", "/i", "/i/x"]);
+    scene.host(": >a.toml; weir reload").runs_silently();
+    assert_eq!(scene.paths(), ["/", "/h"]);
+    assert_eq!(scene.vif("/h")["up"]["rate"], 3_000_000);
+}

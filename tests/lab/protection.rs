@@ -308,3 +308,51 @@ fn an_ordinary_users_server_takes_no_strangers_guest() {
     let Some(commons) = Commons::served_by(Scene::host) else { return };
     assert_refused(&commons.stranger("weir run --vif /theirs -- echo ran").outcome(), "root");
 }
+
+#[test]
+fn a_user_takes_no_flows_from_the_vif_above_theirs() {
+    let Some(commons) = Commons::served_by(Scene::root) else { return };
+    commons.user("weir vif set /mine --match tcp").fails_with(DENIED);
+    commons.user("weir vif add /mine/a --match tcp; weir vif set /mine/a --match udp").runs_silently();
+}
+
+#[test]
+fn promises_below_do_not_keep_a_limit_above_from_being_lowered() {
+    let scene = Scene::new();
+    let mut guest = scene.guest_with("--name g --rate 50mbit");
+    guest.does("sh weir vif add k --min 50mbit");
+    guest.cannot("weir vif add more --min 1mbit", "cannot guarantee");
+    scene.host("weir vif set g:/ --rate 8mbit").runs_silently();
+    assert_limited(&scene, &mut guest);
+
+    let Some(commons) = Commons::served_by(Scene::root) else { return };
+    let root = |line: &str| commons.scene.root(&format!("{PUBLIC}; {line}"));
+    root("weir vif set /mine --min 4mbit").runs_silently();
+    commons.user("weir vif add /mine/a --min 4mbit").runs_silently();
+    root("weir vif set /mine --min 1mbit").runs_silently();
+}
+
+#[test]
+fn guests_in_one_vif_may_choose_the_same_name_and_so_may_a_reload() {
+    let scene = Scene::new();
+    let mut guests = [scene.guest_with("--vif /"), scene.guest_with("--vif /")];
+    for (guest, rate) in guests.iter_mut().zip(["1mbit", "2mbit"]) {
+        guest.does(&format!("sh weir vif add db; weir vif set db --rate {rate}"));
+    }
+    assert_eq!([&scene.vif("/db")["up"]["rate"], &scene.vif("/db-2")["up"]["rate"]], [1_000_000, 2_000_000]);
+
+    scene.host(r#"printf '[vif."/db"]\nmatch = "port 7000"' >a.toml; weir reload --config a.toml"#).runs_silently();
+    let _server = scene.server_on(7000, &mut guests[1]);
+    assert_eq!(scene.flow_to(7000)["vif"], "/db");
+    guests.iter_mut().for_each(|guest| guest.does("sh weir vif rm db"));
+    assert_eq!(scene.paths(), ["/", "/db"]);
+}
+
+#[test]
+fn a_guest_cannot_fill_the_pool_of_traces() {
+    let scene = Scene::new();
+    let mut guest = scene.guest_with("--vif /");
+    guest.does("sh seq 1500000 >a; seq 1500001 >b; weir vif add a --trace a");
+    guest.cannot("weir vif add b --trace b", "one guest");
+    scene.host("weir vif add /b --trace b").runs_silently();
+}

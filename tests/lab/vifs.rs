@@ -351,3 +351,48 @@ fn each_listed_profile_is_what_the_flag_sets() {
         }
     }
 }
+
+#[test]
+fn a_flow_keeps_the_name_that_its_peer_had_when_it_began() {
+    let scene = Scene::new();
+    let _resolver = scene.far("resolver.py $FAR $REMOTE").peer();
+    scene.root("echo nameserver $FAR >/etc/resolv.conf").run();
+    scene.host("weir vif add /name --match 'host first.test'").runs_silently();
+    let mut guest = scene.guest_with("--vif /");
+    guest.answers("lookup first.test", "$REMOTE");
+    let _first = scene.server_on(7000, &mut guest);
+    guest.answers("lookup second.test", "$REMOTE");
+    scene.host("weir vif add /other --match 'host second.test'").runs_silently();
+    assert_eq!(scene.flow_to(7000)["vif"], "/name");
+    let _second = scene.server_on(7001, &mut guest);
+    assert_eq!(scene.flow_to(7001)["vif"], "/other");
+}
+
+#[test]
+fn nice_says_which_matches_it_passes_by_and_none_undoes_it() {
+    let scene = Scene::new();
+    scene.host("weir vif add /slow --match 'port 7000' --rate 2mbit").runs_silently();
+    let mut guest = scene.guest_with("--vif /");
+    let (pid, _server) = (guest.ask("pid"), scene.server_on(7000, &mut guest));
+    crate::scene::assert_one_message(&scene.host(&format!("weir nice 50mbit {pid}")).outcome(), "/slow");
+    scene.host(&format!("weir nice none {pid}")).runs_silently();
+    assert_eq!(scene.flow_to(7000)["vif"], "/slow");
+    assert_eq!(scene.paths(), ["/", "/slow"]);
+}
+
+#[test]
+fn a_guest_whose_last_datagram_is_blocked_still_leaves() {
+    let scene = Scene::new();
+    let script = "weir vif add k --match udp --block; echo hello >/dev/udp/$FAR/9";
+    scene.host(&format!("weir vif add /g; weir run --vif /g -- bash -ec '{script}'")).runs_silently();
+    crate::scene::eventually("its VIF has gone", || scene.paths() == ["/", "/g"]);
+}
+
+#[test]
+fn flags_that_would_silently_do_nothing_are_refused() {
+    let scene = Scene::new();
+    scene.guest().cannot("weir run --vif . --loopback all --delay 50ms -- true", "--loopback");
+    for line in ["weir vif set / --block refuse", "weir run --block drop -- true"] {
+        crate::scene::assert_one_message(&scene.host(line).outcome(), "--block=drop");
+    }
+}

@@ -24,7 +24,7 @@ pub type Users = fn(&str) -> Result<u32, String>;
 pub struct Config {
     file: PathBuf,
     text: String,
-    /// Parents first, and else in the file's order. Each has the offset of the table that declares or implies it.
+    /// Parents first, and else in the file's order. Each has the offset of the table that declares it.
     vifs: Vec<(usize, VifChange)>,
 }
 
@@ -49,7 +49,7 @@ impl Config {
     fn parse(file: &Path, text: String, users: Users) -> Result<Config, String> {
         let mut config = Config { file: file.into(), text, vifs: Vec::new() };
         let mut reader = Reader { directory: file.parent().unwrap_or(file), users, timestamps: 0 };
-        config.vifs = with_parents(reader.document(&config.text).map_err(|mistake| config.place(mistake))?);
+        config.vifs = parents_first(reader.document(&config.text).map_err(|mistake| config.place(mistake))?);
         Ok(config)
     }
 
@@ -80,16 +80,15 @@ impl Config {
     }
 }
 
-fn with_parents(declared: Vec<(usize, VifChange)>) -> Vec<(usize, VifChange)> {
-    let order: Vec<_> = declared.iter().map(|(offset, vif)| (*offset, vif.path.clone())).collect();
+fn parents_first(declared: Vec<(usize, VifChange)>) -> Vec<(usize, VifChange)> {
+    let order: Vec<_> = declared.iter().map(|(_, vif)| vif.path.clone()).collect();
     let mut waiting: HashMap<_, _> = declared.into_iter().map(|entry| (entry.1.path.clone(), entry)).collect();
     let mut vifs = Vec::from_iter(waiting.remove("/"));
     let mut placed = HashSet::from(["", "/"]);
-    for (offset, path) in &order {
+    for path in &order {
         let lineage = path.match_indices('/').map(|(end, _)| &path[..end]).chain([path.as_str()]);
         for path in lineage.filter(|path| placed.insert(path)) {
-            let implied = || (*offset, VifChange { path: path.into(), ..VifChange::default() });
-            vifs.push(waiting.remove(path).unwrap_or_else(implied));
+            vifs.extend(waiting.remove(path));
         }
     }
     vifs
@@ -309,7 +308,7 @@ mod tests {
     fn parents_come_first_and_siblings_keep_their_order() {
         let config = parse("[vif.'/z/y/x/']\n[vif.'/b']\n[vif.'/z']\nweight = 2\n[vif.'/']").unwrap();
         let paths: Vec<_> = config.vifs.iter().map(|(_, vif)| (&*vif.path, vif.policy.up.weight)).collect();
-        assert_eq!(paths, [("/", None), ("/z", Some(2)), ("/z/y", None), ("/z/y/x", None), ("/b", None)]);
+        assert_eq!(paths, [("/", None), ("/z", Some(2)), ("/z/y/x", None), ("/b", None)]);
         assert!(parse("# nothing yet").unwrap().vifs.is_empty());
     }
 
@@ -317,7 +316,7 @@ mod tests {
     fn the_servers_errors_get_their_tables_place() {
         let config = parse("[vif.'/a']\n\n[vif.'/ab/c']").unwrap();
         assert_eq!(config.place_by_path("/a: no").unwrap(), "c.toml:1:6: /a: no");
-        assert_eq!(config.place_by_path("/ab: no").unwrap(), "c.toml:3:6: /ab: no");
+        assert_eq!(config.place_by_path("/ab/c: no").unwrap(), "c.toml:3:6: /ab/c: no");
         assert_eq!(config.place_by_path("permission denied: /a"), None);
     }
 

@@ -185,6 +185,8 @@ pub struct VifTerms {
     pub maker: u32,
     pub tenure: Tenure,
     pub name: Text<64>,
+    /// What its maker calls it. The name differs if that was taken.
+    pub wish: Text<64>,
     pub matching: Text<256>,
     pub trace_names: [Text<64>; 2],
 }

@@ -13,7 +13,7 @@ use crate::state::GuestId;
 use netweir_control::protocol::{Changed, VifChange};
 use netweir_control::{Policy, Rate, Way};
 use netweir_sys::{Fd, now, process};
-use netweir_tree::{SECOND, VifId};
+use netweir_tree::{Block, SECOND, VifId};
 use std::collections::HashSet;
 
 const MOST_OF_A_GUEST: usize = 1024;
@@ -98,7 +98,12 @@ impl Controller {
             Some(fd) => self.move_socket(caller, target, fd, vif)?,
             None => self.may_use(caller, self.vif_of(target)).and_then(|()| self.move_target(target, vif))?,
         }
-        Ok(Changed { path: self.spell(vif), warnings: Vec::new() })
+        let blocked =
+            self.catalog.ancestry(vif).any(|(_, terms)| terms.shapes.iter().any(|shape| shape.block != Block::NONE));
+        let leaks = blocked && fd.is_none() && !target.whole && !self.visitors[&target.guest].settings.pids;
+        let warning =
+            "a datagram whose socket is closed at once can slip past a process's block; start the guest with --pids";
+        Ok(Changed { path: self.spell(vif), warnings: leaks.then(|| warning.into()).into_iter().collect() })
     }
 
     fn move_target(&mut self, Target { guest, pid, whole }: Target, vif: VifId) -> Result<(), String> {
@@ -139,7 +144,7 @@ impl Controller {
         } else {
             self.attach(guest, inode, vif)?;
         }
-        self.rearrange(Some((guest, Found::only(Holder { pid, tag: tag_of(pid), inode }, ends))))
+        self.rearrange(Some((guest, Found::only(Holder { pid, fd, tag: tag_of(pid), inode }, ends))))
     }
 
     /// Returns the tag. A socket has one row, and all of a guest's processes in one VIF share one.
@@ -206,20 +211,34 @@ impl Controller {
         let (vif, name) = (self.vif_of(target), format!("nice-{}", target.pid));
         let terms = self.catalog.terms(vif);
         let alone = self.visitors.values().filter(|visitor| visitor.terms.vif == vif).count() == 1;
-        let its_own = (terms.tenure == Tenure::TRANSIENT && terms.name.as_str() == name)
-            || (target.whole
-                && alone
-                && (terms.tenure == Tenure::TRANSIENT || (!self.settings.shared && vif == VifId::ROOT)));
-        if its_own {
-            self.set_vif(caller, vif, &change)
-        } else if rate.0.is_none() {
-            let path = self.spell(vif);
-            Ok(Changed {
-                warnings: vec![format!("{pid} has no limit of its own; it is in {path}, which `weir vif set` changes")],
-                path,
-            })
-        } else {
-            self.move_to_new(caller, target, vif, &name, &change)
+        let niced = terms.tenure == Tenure::TRANSIENT && terms.name.as_str() == name;
+        let its_own = terms.tenure == Tenure::TRANSIENT || (!self.settings.shared && vif == VifId::ROOT);
+        let parent = self.catalog.shown(terms.parent);
+        match rate.0 {
+            None if niced => {
+                self.set_vif(caller, vif, &change)?;
+                self.move_to(caller, Some(pid), None, parent)
+            }
+            _ if niced || (target.whole && alone && its_own) => self.set_vif(caller, vif, &change),
+            None => {
+                let path = self.spell(vif);
+                let warning = format!("{pid} has no limit of its own; it is in {path}, which `weir vif set` changes");
+                Ok(Changed { warnings: vec![warning], path })
+            }
+            Some(_) => {
+                let mut changed = self.move_to_new(caller, target, vif, &name, &change)?;
+                let is_child =
+                    |&child: &i32| child != caller.peer().pid && census::status_of(child, "PPid") == Some(pid);
+                if let Some(child) =
+                    self.visitors[&target.guest].census.processes().find(is_child).filter(|_| !target.whole)
+                {
+                    let warning = format!(
+                        "children that {pid} has already, such as {child}, are not limited; name them too, or the guest's pid"
+                    );
+                    changed.warnings.push(warning);
+                }
+                Ok(changed)
+            }
         }
     }
 

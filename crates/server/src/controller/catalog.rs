@@ -16,6 +16,8 @@ pub const MOST_LEVELS: usize = 32;
 struct Entry {
     /// As paths see them: those in its lodgings too.
     named: BTreeMap<String, VifId>,
+    /// Its own children, as the guest that made them calls them.
+    wished: BTreeMap<String, VifId>,
     children: usize,
     /// The children that take flows, by serial number.
     matchers: BTreeMap<u32, (VifId, Match)>,
@@ -129,6 +131,14 @@ impl Catalog {
         self.counts.retain(|_, count| *count != 0);
         let parent = self.entries.entry(terms.parent).or_default();
         step(&mut parent.children);
+        if !terms.wish.is_empty() {
+            let wish = terms.wish.as_str();
+            if present {
+                parent.wished.insert(wish.into(), vif)
+            } else {
+                parent.wished.remove(wish)
+            };
+        }
         match terms.matching.as_str().parse() {
             Ok(matching) if present && !terms.matching.is_empty() => {
                 parent.matchers.insert(terms.serial, (vif, matching))
@@ -180,6 +190,18 @@ impl Catalog {
 
     pub fn child(&self, vif: VifId, name: &str) -> Option<VifId> {
         self.entries.get(&vif)?.named.get(name).copied()
+    }
+
+    /// The child that a guest has made under this name, whatever others call it.
+    pub fn own_child(&self, vif: VifId, guest: u32, wish: &str) -> Option<VifId> {
+        self.entries.get(&self.lodging(vif, guest)?)?.wished.get(wish).copied()
+    }
+
+    /// A name like this one that no child of a VIF has.
+    pub fn free_name(&self, vif: VifId, wish: &str) -> String {
+        let stem = &wish[..wish.floor_char_boundary(LONGEST_NAME - 8)];
+        let mut names = [wish.to_owned()].into_iter().chain((2..).map(|number| format!("{stem}-{number}")));
+        names.find(|name| self.child(vif, name).is_none()).unwrap_or_default()
     }
 
     /// By name.

@@ -10,6 +10,8 @@ use std::os::fd::OwnedFd;
 
 /// Connections that may be under way at once before we must search for one.
 const MOST_CLAIMS: usize = 256;
+const MOST_LIKELY: usize = 4;
+const NEAR: i32 = 16;
 
 /// A socket, and a process that has it.
 #[derive(Clone, Copy)]
@@ -18,6 +20,7 @@ pub struct Holder {
     /// The process's: see [`tag_of`].
     pub tag: u64,
     pub inode: u64,
+    pub fd: i32,
 }
 
 #[derive(Clone, Copy)]
@@ -89,14 +92,14 @@ pub struct Census {
     network: u64,
     /// The inode of the same namespace.
     pub namespace: u64,
-    /// Under `--pids`: the latest `connect` calls, with their descriptors and addresses.
-    claims: VecDeque<(Holder, i32, Option<Endpoint>)>,
+    /// Under `--pids`: the latest `connect` calls, with their addresses.
+    claims: VecDeque<(Holder, Option<Endpoint>)>,
     /// And who last sent from each datagram port. The socket may be closed before we are asked.
     senders: HashMap<(Transport, u16), Holder>,
     /// By inode, the connections that we have seen. Their ends never change.
     connected: HashMap<u64, Ends>,
-    /// The process that had the last socket that we looked for.
-    likely: i32,
+    /// The processes that had the last sockets that we looked for, with the descriptors.
+    likely: VecDeque<(i32, i32)>,
 }
 
 /// What one search has found so far, by port and peer.
@@ -124,7 +127,7 @@ impl Found {
 impl Census {
     pub fn new(network: u64, namespace: u64) -> Census {
         let (claims, senders, connected) = Default::default();
-        Census { network, namespace, claims, senders, connected, likely: 0 }
+        Census { network, namespace, claims, senders, connected, likely: VecDeque::new() }
     }
 
     pub fn processes(&self) -> impl Iterator<Item = i32> + use<> {
@@ -134,7 +137,7 @@ impl Census {
 
     /// Notes that a process is about to connect or to send.
     pub fn claim(&mut self, pid: i32, fd: i32, socket: Fd, ends: Ends, to: Option<SocketAddr>) -> Result<()> {
-        let holder = Holder { pid, tag: tag_of(pid), inode: rustix::fs::fstat(socket)?.st_ino };
+        let holder = Holder { pid, fd, tag: tag_of(pid), inode: rustix::fs::fstat(socket)?.st_ino };
         if ends.protocol != Transport::Tcp {
             // As the call itself would.
             if ends.local.port() == 0 {
@@ -143,7 +146,7 @@ impl Census {
             self.senders.insert((ends.protocol, socket.local_address()?.port()), holder);
         } else if ends.peer.is_none() {
             self.claims.truncate(MOST_CLAIMS - 1);
-            self.claims.push_front((holder, fd, to.map(Endpoint::from)));
+            self.claims.push_front((holder, to.map(Endpoint::from)));
         }
         Ok(())
     }
@@ -154,10 +157,10 @@ impl Census {
             return self.senders.get(&(flow.protocol, flow.local.port())).copied();
         }
         let (mut closed, mut exact) = (None, None);
-        for (index, (holder, fd, _)) in
-            self.claims.iter().enumerate().filter(|(_, claim)| claim.2.is_none() || claim.2 == flow.peer)
+        for (index, (holder, _)) in
+            self.claims.iter().enumerate().filter(|(_, claim)| claim.1.is_none() || claim.1 == flow.peer)
         {
-            let copy = borrow(holder.pid, *fd).ok();
+            let copy = borrow(holder.pid, holder.fd).ok();
             let copy = copy.filter(|copy| rustix::fs::fstat(copy).is_ok_and(|file| file.st_ino == holder.inode));
             match copy.and_then(|copy| Ends::of(Fd::of(&copy), self.network)) {
                 Some(ends) if ends.serves(flow) => exact = Some(index),
@@ -180,10 +183,14 @@ impl Census {
             };
             let best = Some(serving(flow.peer)).filter(|exact| !exact.is_empty()).unwrap_or_else(|| serving(None));
             match (best.first(), found.stage) {
-                (Some(holder), _) => self.likely = holder.pid,
+                (Some(holder), _) => self.remember(holder),
                 (None, 0) => {
+                    if let Some(holder) = self.guess(flow) {
+                        self.remember(&holder);
+                        return vec![holder];
+                    }
                     found.stage = 1;
-                    self.look_into(self.likely, found);
+                    self.look_into(self.likely.front().map_or(0, |likely| likely.0), found);
                     continue;
                 }
                 (None, 1) => {
@@ -194,6 +201,22 @@ impl Census {
             }
             return best;
         }
+    }
+
+    fn remember(&mut self, holder: &Holder) {
+        self.likely.retain(|likely| likely.0 != holder.pid);
+        self.likely.truncate(MOST_LIKELY - 1);
+        self.likely.push_front((holder.pid, holder.fd));
+    }
+
+    /// A new socket gets the lowest free number, which is seldom far from its process's last.
+    fn guess(&self, flow: &Ends) -> Option<Holder> {
+        let near = (0..NEAR).flat_map(|step| [-step, step + 1]);
+        near.flat_map(|step| self.likely.iter().map(move |&(pid, fd)| (pid, fd + step))).find_map(|(pid, fd)| {
+            let socket = borrow(pid, fd).ok()?;
+            Ends::of(Fd::of(&socket), self.network).filter(|ends| ends.serves(flow))?;
+            Some(Holder { pid, fd, tag: tag_of(pid), inode: rustix::fs::fstat(&socket).ok()?.st_ino })
+        })
     }
 
     pub fn everything(&mut self) -> Found {
@@ -223,7 +246,11 @@ impl Census {
             if ends.protocol == Transport::Tcp && ends.peer.is_some() {
                 self.connected.insert(inode, ends);
             }
-            found.sockets.entry((ends.local.port(), ends.peer)).or_default().push((Holder { pid, tag, inode }, ends));
+            found
+                .sockets
+                .entry((ends.local.port(), ends.peer))
+                .or_default()
+                .push((Holder { pid, fd, tag, inode }, ends));
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Changes to the tree that are checked together before any of them applies.
 
 use super::catalog::Catalog;
+use super::rights::Party;
 use super::shapes;
 use crate::policy::{Policies, TRACE_LINES, Tenure, Text, VifTerms};
 use crate::state::MOST_VIFS;
@@ -12,6 +13,8 @@ use std::collections::{BTreeMap, BTreeSet};
 pub struct Draft<'a> {
     catalog: &'a Catalog,
     policies: &'static Policies,
+    /// Who asks for it.
+    author: Party,
     vacancies: Box<dyn Iterator<Item = VifId> + 'a>,
     rows: BTreeMap<VifId, VifTerms>,
     /// In the order in which they were first touched: parents before their children.
@@ -29,9 +32,9 @@ pub struct Checked {
 }
 
 impl<'a> Draft<'a> {
-    pub fn new(catalog: &'a Catalog, policies: &'static Policies) -> Draft<'a> {
+    pub fn new(catalog: &'a Catalog, policies: &'static Policies, author: Party) -> Draft<'a> {
         let (rows, order, spans, sharing) = Default::default();
-        Draft { catalog, policies, vacancies: Box::new(catalog.vacancies()), rows, order, spans, sharing }
+        Draft { catalog, policies, author, vacancies: Box::new(catalog.vacancies()), rows, order, spans, sharing }
     }
 
     pub fn terms(&self, vif: VifId) -> VifTerms {
@@ -121,6 +124,7 @@ impl<'a> Draft<'a> {
         if self.rows.iter().any(|(&vif, &terms)| rates(terms) != rates(self.catalog.terms(vif))) {
             Direction::BOTH.into_iter().try_for_each(|direction| self.check_minimums(direction))?;
         }
+        self.check_traces()?;
         let limited = |terms: VifTerms| terms.shapes.iter().any(|shape| shape.rate != 0);
         let idle = self.sharing.iter().filter(|&&vif| !self.ancestry(vif).skip(1).any(limited));
         let warn = |&vif: &VifId| {
@@ -143,16 +147,45 @@ impl<'a> Draft<'a> {
         Ok(Checked { rows: self.order.iter().map(row).collect(), warnings })
     }
 
+    /// Guests and other users must leave room in the pool.
+    fn check_traces(&self) -> Result<(), String> {
+        let Some(&changed) = self.order.last().filter(|_| self.author != Party::Owner && !self.spans.is_empty()) else {
+            return Ok(());
+        };
+        let lines = |counts: &dyn Fn(Party) -> bool| {
+            let all = self.catalog.impaired.iter().chain(&self.order).map(|&vif| self.terms(vif));
+            let spans = all.filter(|terms| counts(Party::new(terms.owner, terms.maker))).flat_map(|terms| terms.shapes);
+            spans.map(|shape| shape.trace).collect::<BTreeSet<_>>().iter().map(|span| span.range().len()).sum::<usize>()
+        };
+        let (most, all) = (TRACE_LINES / 4, TRACE_LINES / 2);
+        if lines(&|party| party == self.author) > most || lines(&|party| party != Party::Owner) > all {
+            return Err(format!(
+                "{}: the traces of one guest or user may have {most} lines, and those of all {all}; use shorter ones",
+                self.path(changed)
+            ));
+        }
+        Ok(())
+    }
+
     /// A VIF can promise its children only what it is sure to get: its own minimum if it
-    /// competes for a rate above it, and otherwise its rate.
+    /// competes for a rate above it, and otherwise its rate. What others have promised in
+    /// VIFs of their own does not bind those above them.
     fn check_minimums(&self, direction: Direction) -> Result<(), String> {
         let shape = |terms: VifTerms| -> Shape { terms.shapes[direction] };
         let mut promised: BTreeMap<VifId, u64> = BTreeMap::new();
+        let touched: BTreeSet<_> = self
+            .rows
+            .iter()
+            .filter(|&(&vif, &terms)| shape(terms).min > shape(self.catalog.terms(vif)).min)
+            .map(|(_, terms)| terms.parent)
+            .collect();
+        let binds =
+            |vif: VifId, terms: VifTerms| touched.contains(&vif) || Party::new(terms.owner, terms.maker) == self.author;
         // Those that are being changed come last, so that one of them is blamed.
         let unchanged = self.catalog.assured.iter().filter(|vif| !self.rows.contains_key(vif));
         for &vif in unchanged.chain(&self.order).filter(|&&vif| vif != VifId::ROOT) {
             let terms = self.terms(vif);
-            if shape(terms).min == 0 {
+            if shape(terms).min == 0 || !binds(terms.parent, self.terms(terms.parent)) {
                 continue;
             }
             let sum = promised.entry(terms.parent).or_default();

@@ -7,6 +7,7 @@ mod attaching;
 mod catalog;
 mod census;
 mod clients;
+mod configuring;
 mod draft;
 mod host_changes;
 mod polling;

@@ -59,7 +59,8 @@ impl Controller {
         {
             caller.must_own_the_server()?;
         }
-        let below = |controller: &Controller, path: Option<String>| controller.find_vif(path.as_deref().unwrap_or("/"));
+        let below =
+            |controller: &Controller, path: Option<String>| controller.find_vif(caller, path.as_deref().unwrap_or("/"));
         Ok(match request {
             Request::Status => ok(self.describe_server(caller)),
             Request::Vifs { path } => {
@@ -71,14 +72,18 @@ impl Controller {
             Request::Traffic { guest } => ok(views::traffic(self.state, self.find_guest(caller, guest)?)),
             Request::Log => ok(self.shared.roster.log.entries()),
             Request::AddVif(change) => ok(self.add_vif(caller, &change)?),
-            Request::SetVif(change) => ok(self.set_vif(caller, self.find_vif(&change.path)?, &change)?),
+            Request::SetVif(change) => ok(self.set_vif(caller, self.find_vif(caller, &change.path)?, &change)?),
             Request::RemoveVif { path } => ok(self.remove_vif(caller, &path)?),
-            Request::Move { pid, fd, path } => ok(self.move_to(caller, pid, fd, self.find_vif(&path)?)?),
+            Request::Move { pid, fd, path } => ok(self.move_to(caller, pid, fd, self.find_vif(caller, &path)?)?),
             Request::Nice { pid, rate } => ok(self.nice(caller, pid, rate)?),
-            Request::Enter { name, path, policy } => ok(self.enter(caller, &name, self.find_vif(&path)?, policy)?),
-            Request::Kill { path, matching } => ok(self.kill(caller, self.find_vif(&path)?, matching.as_deref())?),
+            Request::Enter { name, path, policy } => {
+                ok(self.enter(caller, &name, self.find_vif(caller, &path)?, policy)?)
+            }
+            Request::Kill { path, matching } => {
+                ok(self.kill(caller, self.find_vif(caller, &path)?, matching.as_deref())?)
+            }
             Request::Join { settings, path, policy } => {
-                ok(self.join(caller, settings, self.find_vif(&path)?, policy, fds)?)
+                ok(self.join(caller, settings, self.find_vif(caller, &path)?, policy, fds)?)
             }
             Request::Publish { ports, guest } => ok(self.publish(self.find_own_guest(caller, guest)?, ports)?),
             Request::Settle { guest } => {
@@ -91,7 +96,7 @@ impl Controller {
                     self.settings.name
                 ));
             }
-            Configure { file, vifs } => ok(self.configure(&file, &vifs)?),
+            Configure { file, vifs } => ok(self.configure(caller, &file, &vifs)?),
             Stop => {
                 self.stop();
                 ok(())

@@ -37,6 +37,28 @@ impl Caller {
     }
 }
 
+pub fn owns_the_server(user: u32) -> bool {
+    [0, rustix::process::geteuid().as_raw()].contains(&user)
+}
+
+/// Whose a VIF is, for promises and quotas.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Party {
+    Owner,
+    User(u32),
+    Guest(u32),
+}
+
+impl Party {
+    pub fn new(user: u32, maker: u32) -> Party {
+        match maker {
+            0 if owns_the_server(user) => Party::Owner,
+            0 => Party::User(user),
+            _ => Party::Guest(maker),
+        }
+    }
+}
+
 pub fn user_name(user: u32) -> String {
     netweir_sys::users::name(user).unwrap_or_else(|| user.to_string())
 }
@@ -44,8 +66,7 @@ pub fn user_name(user: u32) -> String {
 impl Controller {
     pub(super) fn identify(&self, peer: Peer) -> Result<Caller, String> {
         if peer.network == self.network {
-            let owns = [0, rustix::process::geteuid().as_raw()].contains(&peer.user);
-            return Ok(if owns { Caller::Owner(peer) } else { Caller::User(peer) });
+            return Ok(if owns_the_server(peer.user) { Caller::Owner(peer) } else { Caller::User(peer) });
         }
         let visitor = self.visitors.values().find(|visitor| visitor.terms.network == peer.network);
         let stranger = "permission denied: a server answers only its guests, and the network that it was started in";

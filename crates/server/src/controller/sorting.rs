@@ -58,7 +58,6 @@ pub fn flows(state: &'static State) -> impl Iterator<Item = Seen> {
 /// What was looked up about peers during one round.
 #[derive(Default)]
 struct Lookups {
-    names: RefCell<HashMap<(GuestId, IpAddr), Option<String>>>,
     interfaces: RefCell<HashMap<IpAddr, Option<String>>>,
 }
 
@@ -77,12 +76,8 @@ impl Controller {
     fn accepts(&self, matching: &Match, seen: &Seen, lookups: &Lookups) -> bool {
         let (guest, ip) = (seen.berth.guest.get(), seen.remote.ip());
         let visitor = &self.visitors[&guest];
-        let name = || {
-            let mut names = self.state.names.rows().map(|(_, name)| name);
-            names
-                .find(|name| name.guest.get() == visitor.terms.serial && name.address.get().ip() == ip)
-                .map(|name| name.text())
-        };
+        let name =
+            seen.berth.name.get().checked_sub(1).and_then(|row| self.state.names.get(row)).map(|name| name.text());
         let interface = || match &visitor.settings.uplink.interface {
             Some(pinned) if !self.state.guest(guest).is_local(ip) => Some(pinned.clone()),
             _ => lookups.interfaces.borrow_mut().entry(ip).or_insert_with(|| way_to(ip)).clone(),
@@ -92,7 +87,7 @@ impl Controller {
             local: seen.local.address(),
             remote: seen.remote.address(),
             inbound: seen.inbound,
-            name: lookups.names.borrow_mut().entry((guest, ip)).or_insert_with(name).as_deref(),
+            name: name.as_deref(),
             interface: matching.needs_interface().then(interface).flatten().as_deref(),
         })
     }

@@ -53,12 +53,13 @@ impl Controller {
         }
     }
 
-    /// A guest sees the VIFs above it and those below, and no others.
+    /// A guest sees the VIFs above it and those below, but not other guests' subdivisions.
     pub(super) fn describe_tree(&self, caller: Caller, top: VifId) -> Vec<Vif> {
         let own = if let Caller::Guest(guest, peer) = caller { self.given_vif(guest, peer.pid) } else { VifId::ROOT };
-        let (mut listed, mut next) = (Vec::new(), vec![top]);
+        let (mut listed, mut next, maker) = (Vec::new(), vec![top], self.maker(caller));
         while let Some(vif) = next.pop() {
-            if self.catalog.is_within(vif, own) || self.catalog.is_within(own, vif) {
+            let anothers = maker.is_some_and(|maker| ![0, maker].contains(&self.catalog.terms(vif).maker));
+            if (self.catalog.is_within(vif, own) && !anothers) || self.catalog.is_within(own, vif) {
                 listed.push(vif);
                 next.extend(self.catalog.children(vif).rev());
             }
@@ -169,7 +170,7 @@ pub fn traffic(state: &State, guest: GuestId) -> Traffic {
     // Before the figures, which are final if this is false.
     let (record, serial) = (state.guest(guest), state.guest(guest).serial.get());
     let draining = record.gone.get() && !record.drained.get();
-    let names = state.names.rows().filter(|(_, name)| name.guest.get() == serial);
+    let names = state.names.rows().filter(|(_, name)| name.guest.get() == serial && !name.superseded.get());
     let names: HashMap<_, _> = names.map(|(_, name)| (name.address.get().ip(), name.text())).collect();
     let rows = || state.hosts.rows().filter(|(_, host)| host.guest.get() == serial);
     let address = |key: &HostKey| Some(key.endpoint.ip()).filter(|ip| !ip.is_unspecified());

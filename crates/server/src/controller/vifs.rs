@@ -3,14 +3,11 @@
 use super::Controller;
 use super::catalog::{self, MOST_LEVELS};
 use super::draft::{Checked, Draft};
-use super::rights::Caller;
+use super::rights::{Caller, Party, owns_the_server};
 use crate::orders::{self, Order};
 use crate::policy::{Tenure, Text, VifTerms};
 use netweir_control::protocol::{Changed, VifChange};
 use netweir_tree::{Shape, VifId};
-use std::collections::HashMap;
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 
 const MOST_OF_A_GUEST: usize = 256;
 /// For each user but the server's owner, with those that the user's guests make.
@@ -26,30 +23,43 @@ impl Controller {
         if self.settings.shared { path.into() } else { format!("{}:{path}", self.settings.name) }
     }
 
-    fn names<'a>(&self, path: &'a str) -> Result<Vec<&'a str>, String> {
+    pub(super) fn names<'a>(&self, path: &'a str) -> Result<Vec<&'a str>, String> {
         catalog::names(path.strip_prefix(&self.prefixed("")).unwrap_or(path))
     }
 
-    fn follow(&self, names: &[&str]) -> Result<VifId, String> {
+    /// A guest finds what it has made under the names that it gave.
+    fn child(&self, caller: Caller, vif: VifId, name: &str) -> Option<VifId> {
+        let own = self.maker(caller).and_then(|maker| self.catalog.own_child(vif, maker, name));
+        own.or_else(|| self.catalog.child(vif, name))
+    }
+
+    pub(super) fn maker(&self, caller: Caller) -> Option<u32> {
+        if let Caller::Guest(guest, _) = caller { Some(self.visitors[&guest].terms.serial) } else { None }
+    }
+
+    fn follow(&self, caller: Caller, names: &[&str]) -> Result<VifId, String> {
         names.iter().try_fold(VifId::ROOT, |vif, name| {
-            self.catalog.child(vif, name).ok_or_else(|| {
+            self.child(caller, vif, name).ok_or_else(|| {
                 let path = format!("{}/{name}", self.spell(vif).trim_end_matches('/'));
                 format!("there is no VIF {path}; `weir vif ls` lists them, and `weir vif add {path}` makes it")
             })
         })
     }
 
-    pub(super) fn find_vif(&self, path: &str) -> Result<VifId, String> {
-        self.follow(&self.names(path)?)
+    pub(super) fn find_vif(&self, caller: Caller, path: &str) -> Result<VifId, String> {
+        self.follow(caller, &self.names(path)?)
     }
 
     pub(super) fn add_vif(&mut self, caller: Caller, change: &VifChange) -> Result<Changed, String> {
         let names = self.names(&change.path)?;
         let exists = |vif| format!("{} exists already; `weir vif set` changes it", self.spell(vif));
         let (name, above) = names.split_last().ok_or_else(|| exists(VifId::ROOT))?;
-        let parent = self.follow(above)?;
+        let parent = self.follow(caller, above)?;
         self.may_use(caller, parent)?;
-        if let Some(vif) = self.catalog.child(parent, name) {
+        // Guests that share a VIF do not know of each other, and may all choose one name.
+        let anothers =
+            |vif: &VifId| self.maker(caller).is_some_and(|maker| ![0, maker].contains(&self.catalog.terms(*vif).maker));
+        if let Some(vif) = self.child(caller, parent, name).filter(|vif| !anothers(vif)) {
             return Err(exists(vif));
         }
         self.make_vif(caller, parent, name, Tenure::ADDED, change).map(|(_, changed)| changed)
@@ -64,44 +74,57 @@ impl Controller {
         change: &VifChange,
     ) -> Result<(VifId, Changed), String> {
         self.may_use(caller, parent)?;
-        let stem = Some(&wish[..wish.floor_char_boundary(56)]).filter(|stem| catalog::is_name(stem)).unwrap_or("guest");
-        let mut names = [stem.to_owned()].into_iter().chain((2..).map(|number| format!("{stem}-{number}")));
-        let name = names.find(|name| self.catalog.child(parent, name).is_none()).unwrap_or_default();
-        self.make_vif(caller, parent, &name, Tenure::TRANSIENT, change)
+        let name = self.catalog.free_name(parent, if catalog::is_name(wish) { wish } else { "guest" });
+        let (vif, mut changed) = self.make_vif(caller, parent, &name, Tenure::TRANSIENT, change)?;
+        // A flow takes one way through the tree. Only a guest cannot choose it against its owner's matches.
+        let passed_by =
+            self.maker(caller).map_or(Some(parent), |maker| self.catalog.lodging(parent, maker).or(Some(parent)));
+        if let Some(&(taker, _)) = passed_by.and_then(|vif| self.catalog.matchers(vif).next()) {
+            let (taker, path) = (self.spell(taker), &changed.path);
+            changed
+                .warnings
+                .push(format!("flows in {path} do not pass the matches beside it, such as that of {taker}"));
+        }
+        Ok((vif, changed))
     }
 
     fn make_vif(
         &mut self,
         caller: Caller,
         mut parent: VifId,
-        name: &str,
+        wish: &str,
         tenure: Tenure,
         change: &VifChange,
     ) -> Result<(VifId, Changed), String> {
         self.may_give(caller, change)?;
-        let (owner, maker) = match caller {
-            Caller::Guest(guest, _) => (self.visitors[&guest].terms.user, self.visitors[&guest].terms.serial),
-            _ => (caller.peer().user, 0),
-        };
+        let maker = self.maker(caller).unwrap_or(0);
+        let owner =
+            if let Caller::Guest(guest, _) = caller { self.visitors[&guest].terms.user } else { caller.peer().user };
         if maker != 0 && self.catalog.count(|_, other| other == maker) > MOST_OF_A_GUEST {
             return Err(format!("a guest may make {MOST_OF_A_GUEST} VIFs at most; remove some"));
         }
-        let admin = [0, rustix::process::geteuid().as_raw()].contains(&owner);
-        if !admin && self.catalog.count(|other, _| other == owner) >= MOST_OF_A_USER {
+        if !owns_the_server(owner) && self.catalog.count(|other, _| other == owner) >= MOST_OF_A_USER {
             return Err(format!("a user may own {MOST_OF_A_USER} VIFs at most on another's server; remove some"));
         }
         if catalog::names(&self.catalog.path(parent))?.len() >= MOST_LEVELS {
             return Err(format!("a tree may be {MOST_LEVELS} deep at most"));
         }
-        let mut draft = Draft::new(&self.catalog, self.policies);
+        let mut draft = self.draft(caller);
         let blank = VifTerms { parent, owner, maker, ..VifTerms::default() };
+        let [name, wish] =
+            [&self.catalog.free_name(parent, wish), wish].map(|name| Text::new(name).unwrap_or_default());
         if maker != 0 && self.catalog.terms(parent).maker != maker {
             let lodging = VifTerms { tenure: Tenure::LODGING, ..blank };
             parent = self.catalog.lodging(parent, maker).map_or_else(|| draft.add(lodging), Ok)?;
         }
-        let vif = draft.add(VifTerms { parent, tenure, name: Text::new(name).unwrap_or_default(), ..blank })?;
+        let wish = if maker == 0 { Text::default() } else { wish };
+        let vif = draft.add(VifTerms { parent, tenure, name, wish, ..blank })?;
         let changed = Self::finish(draft, vif, change);
         Ok((vif, self.commit(vif, changed)?))
+    }
+
+    pub(super) fn draft(&self, caller: Caller) -> Draft<'_> {
+        Draft::new(&self.catalog, self.policies, Party::new(caller.peer().user, self.maker(caller).unwrap_or(0)))
     }
 
     fn may_give(&self, caller: Caller, change: &VifChange) -> Result<(), String> {
@@ -113,7 +136,12 @@ impl Controller {
 
     pub(super) fn set_vif(&mut self, caller: Caller, vif: VifId, change: &VifChange) -> Result<Changed, String> {
         self.may_change(caller, vif).and_then(|()| self.may_give(caller, change))?;
-        let changed = Self::finish(Draft::new(&self.catalog, self.policies), vif, change);
+        // A match takes flows from the parent, which may be others'.
+        if change.matching.is_some() && matches!(caller, Caller::User(_)) {
+            self.may_use(caller, self.catalog.terms(vif).parent)
+                .map_err(|why| format!("{why}; a match would take its flows"))?;
+        }
+        let changed = Self::finish(self.draft(caller), vif, change);
         self.commit(vif, changed)
     }
 
@@ -123,7 +151,7 @@ impl Controller {
     }
 
     /// Writes the rows, and returns once all that follows from them is in force.
-    fn commit(&mut self, vif: VifId, checked: Result<Checked, String>) -> Result<Changed, String> {
+    pub(super) fn commit(&mut self, vif: VifId, checked: Result<Checked, String>) -> Result<Changed, String> {
         let Checked { rows, warnings } = checked.map_err(|error| self.prefixed(&error))?;
         // A new rate or share holds from the worker's next byte on. These need more than that.
         let deep = |terms: VifTerms| {
@@ -153,7 +181,7 @@ impl Controller {
             return Err("the guest has ended".into());
         }
         self.tidy();
-        let vif = self.find_vif(path)?;
+        let vif = self.find_vif(caller, path)?;
         let path = self.spell(vif);
         self.may_change(caller, vif)?;
         if vif == VifId::ROOT {
@@ -190,67 +218,5 @@ impl Controller {
             any = true;
         }
         any
-    }
-
-    /// Gives each VIF of the file exactly the file's policy. Those that it no longer has go
-    /// once nothing uses them; those that were added by hand stay as they are.
-    pub(super) fn configure(&mut self, file: &Path, vifs: &[VifChange]) -> Result<Changed, String> {
-        let file = Text::new(file.as_os_str().as_bytes()).ok_or("the file's path is too long")?;
-        let mut draft = Draft::new(&self.catalog, self.policies);
-        let owner = rustix::process::geteuid().as_raw();
-        let cleared = |terms: VifTerms, tenure| {
-            let shapes = terms.shapes.map(|old| Shape { seed: old.seed, edition: old.edition, ..Shape::default() });
-            VifTerms { shapes, tenure, owner, maker: 0, matching: Text::default(), ..terms }
-        };
-        let declared =
-            (0..self.policies.vifs.used()).map(VifId).filter(|&vif| self.catalog.terms(vif).tenure == Tenure::DECLARED);
-        let mut dropped: std::collections::BTreeSet<_> = declared.collect();
-        let mut known = HashMap::from([(Vec::new(), VifId::ROOT)]);
-        for change in vifs {
-            let names = self.names(&change.path)?;
-            let about = |error: String| format!("{}: {error}", change.path);
-            let vif = match (self.follow(&names), names.split_last()) {
-                (Ok(vif), _) => vif,
-                (Err(error), None) => return Err(about(error)),
-                (Err(_), Some((name, above))) => match known.get(&names) {
-                    Some(&vif) => vif,
-                    None => {
-                        let parent = known.get(above).copied().map_or_else(|| self.follow(above), Ok).map_err(about)?;
-                        draft
-                            .add(VifTerms { parent, name: Text::new(name).unwrap_or_default(), ..VifTerms::default() })
-                            .map_err(about)?
-                    }
-                },
-            };
-            known.insert(names, vif);
-            dropped.remove(&vif);
-            draft.put(vif, cleared(draft.terms(vif), Tenure::DECLARED));
-            draft.change(vif, change).map_err(about)?;
-        }
-        // A limit stays on those that are still in it, but it takes no new flows and promises nothing.
-        for &vif in &dropped {
-            let terms = draft.terms(vif);
-            let shapes = terms.shapes.map(|shape| Shape { min: 0, ..shape });
-            let lingering = VifTerms { shapes, tenure: Tenure::TRANSIENT, matching: Text::default(), ..terms };
-            draft.put(vif, if vif == VifId::ROOT { cleared(terms, Tenure::ADDED) } else { lingering });
-        }
-        let mut checked = draft.check()?;
-        // A VIF that the file leaves as it was goes on with its random numbers and its trace.
-        for (vif, terms) in &mut checked.rows {
-            for (before, shape) in self.catalog.terms(*vif).shapes.iter().zip(&mut terms.shapes) {
-                if !super::shapes::starts_afresh(before, shape) {
-                    shape.edition = before.edition;
-                }
-            }
-        }
-        let mut changed = self.commit(VifId::ROOT, Ok(checked))?;
-        self.policies.config.set(file);
-        self.tidy();
-        let lingering = dropped.into_iter().filter(|&vif| self.catalog.terms(vif).tenure == Tenure::TRANSIENT);
-        let warn = |vif| {
-            format!("{}: it is no longer in the file, and goes once nothing is in it or below it", self.spell(vif))
-        };
-        changed.warnings.extend(lingering.map(warn));
-        Ok(changed)
     }
 }

@@ -142,8 +142,8 @@ mod tests {
         let rows =
             [size_of::<Flow>(), size_of::<Port>(), size_of::<Conversation>(), size_of::<Host>(), size_of::<Name>()];
         let whole = [offset_of!(State, version), offset_of!(State, vifs), size_of::<State>(), size_of::<Roster>()];
-        assert_eq!((VERSION, rows), (1, [352, 120, 136, 48, 276]));
+        assert_eq!((VERSION, rows), (1, [352, 120, 136, 48, 280]));
         let policy = [size_of::<VifTerms>(), size_of::<GuestTerms>(), size_of::<Attachment>(), size_of::<Policies>()];
-        assert_eq!((whole, policy), ([8, 38_723_536, 46_325_712, 32_928], [664, 40, 24, 78_121_008]));
+        assert_eq!((whole, policy), ([8, 38_739_920, 46_342_096, 32_928], [728, 40, 24, 82_315_312]));
     }
 }

@@ -43,6 +43,8 @@ pub struct Berth {
     pub pid: Cell<i32>,
     /// The tag of the attachment that chose its VIF, or zero.
     pub tag: Cell<u64>,
+    /// The row of the name that its peer had when it began, plus one.
+    pub name: Cell<u32>,
     /// Until the controller has chosen its VIF, nothing of it passes.
     pub unsorted: Flag,
 }
@@ -348,7 +350,7 @@ pub struct Host {
     pub guest: Cell<u32>,
 }
 
-/// The name by which the guest last looked up an address.
+/// A name by which a guest has looked up an address.
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct Name {
@@ -357,6 +359,8 @@ pub struct Name {
     pub address: Cell<Endpoint>,
     /// ASCII, padded with zeroes.
     pub text: Cell<[u8; 254]>,
+    /// The guest has since looked the address up by another name.
+    pub superseded: Flag,
 }
 
 impl Name {

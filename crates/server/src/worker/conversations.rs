@@ -143,7 +143,7 @@ impl Worker {
         });
         let id = id.ok_or(Errno::NOBUFS)?;
         let talk = &table[id];
-        self.moor(&talk.berth, whose);
+        self.moor(&talk.berth, whose, remote);
         talk.bytes.iter().for_each(|bytes| bytes.set(0));
         talk.port.set(port.unwrap_or(0));
         talk.protocol.set(protocol);

@@ -83,7 +83,7 @@ impl Worker {
     ) -> Option<u32> {
         let id = self.flows.slots.take(&self.state.flows)?;
         let flow = self.take_in_hand(id);
-        self.moor(&flow.berth, whose);
+        self.moor(&flow.berth, whose, remote);
         flow.stream.clear();
         for side in 0..2 {
             flow.charged[side].set(0);
@@ -201,6 +201,7 @@ impl Worker {
 
     /// Deals with what no event will tell us of.
     pub(super) fn sweep_flows(&mut self) {
+        self.sweep_leftovers();
         for (id, flow) in self.state.flows.rows().filter(|(_, flow)| flow.is_live()) {
             let gone = self.state.guest(flow.guest_id()).gone.get();
             let patience = if self.is_impaired(flow) { IMPAIRED_ADMISSION_TIME } else { ADMISSION_TIME };

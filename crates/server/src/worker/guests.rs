@@ -12,7 +12,7 @@ use netweir_flow::commit;
 use netweir_flow::reassembly::Reassembly;
 use netweir_flow::refusals::Refusals;
 use netweir_sys::{Errno, Fd, Result, epoll};
-use netweir_tree::{Direction, add};
+use netweir_tree::{Block, Direction, SECOND, add};
 use netweir_wire::Device;
 use netweir_wire::detour::Tap;
 use rustc_hash::FxHashMap;
@@ -20,6 +20,8 @@ use std::os::fd::OwnedFd;
 
 /// One guest's connections that are not yet open.
 const MOST_HALF_OPEN: usize = 8192;
+/// Beyond the longest delay of one VIF.
+const LONGEST_LEAVING: u64 = 65 * SECOND;
 
 /// A guest's caches.
 #[derive(Default)]
@@ -39,6 +41,8 @@ pub struct Served {
     pub parcel_bytes: usize,
     /// `weir run` is no longer there to ask for a report.
     pub alone: bool,
+    /// When we first found packets that it had left behind.
+    left_at: Option<u64>,
 }
 
 impl Served {
@@ -201,19 +205,42 @@ impl Worker {
         self.sweep_flows();
     }
 
+    /// Drops the packets of departed guests that are blocked, or have had time enough.
+    pub(super) fn sweep_leftovers(&mut self) {
+        for guest in self.guests.leaving.clone() {
+            let served = &mut self.guests[guest];
+            if served.parcel_bytes == 0 && served.backlog[Direction::Up].is_empty() {
+                continue;
+            }
+            let overdue = self.now > *served.left_at.get_or_insert(self.now) + LONGEST_LEAVING && served.flows == 0;
+            for (id, talk) in
+                self.state.conversations.rows().filter(|(_, talk)| talk.is_live() && talk.guest_id() == guest)
+            {
+                if overdue || self.path(talk.vif(), Direction::Up).block != Block::NONE {
+                    self.end_conversation(id);
+                }
+            }
+            if overdue {
+                self.drop_parcels(guest);
+            }
+            self.sweep_soon();
+        }
+    }
+
     /// Forgets the guests that have gone and left nothing to do.
     pub(super) fn dismiss_guests(&mut self) {
         for index in (0..self.guests.leaving.len()).rev() {
             let guest = self.guests.leaving[index];
-            let (record, served) = (self.state.guest(guest), &self.guests[guest]);
-            if served.flows == 0 && served.parcel_bytes == 0 {
-                let blocked = self.path(served.terms.vif, Direction::Up).block != netweir_tree::Block::NONE;
-                record.drained.set(blocked || served.backlog[Direction::Up].is_empty());
-                if served.alone && record.drained.get() {
+            let served = &self.guests[guest];
+            if served.flows == 0 && served.parcel_bytes == 0 && served.backlog[Direction::Up].is_empty() {
+                self.state.guest(guest).drained.set(true);
+                if served.alone {
                     self.guests.leaving.swap_remove(index);
                     self.guests.present.retain(|&other| other != guest);
                     self.dismiss(guest);
                 }
+            } else {
+                self.sweep_soon();
             }
         }
     }

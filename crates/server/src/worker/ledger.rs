@@ -3,7 +3,7 @@
 use crate::state::{GuestId, Host, HostKey, MOST_NAMES, Slots, State};
 use crate::uplinks::unspecified;
 use netweir_flow::{Endpoint, commit, names};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::net::IpAddr;
 
 /// A guest's hosts beyond these are added up.
@@ -15,6 +15,8 @@ pub struct Ledger {
     slots: Slots,
     hosts: FxHashMap<u32, FxHashMap<HostKey, u32>>,
     names: FxHashMap<(u32, IpAddr), u32>,
+    /// Once names are being replaced: those that berths have had in this round.
+    in_use: Option<FxHashSet<u32>>,
 }
 
 impl Ledger {
@@ -23,8 +25,13 @@ impl Ledger {
         for (row, host) in state.hosts.rows().filter(|(_, host)| host.guest.get() != 0) {
             hosts.entry(host.guest.get()).or_default().insert(host.key.get(), row);
         }
-        let names = state.names.rows().map(|(row, name)| ((name.guest.get(), name.address.get().ip()), row)).collect();
-        Ledger { state, slots: Slots::scan(&state.hosts, |host| host.guest.get() != 0), hosts, names }
+        let names = state
+            .names
+            .rows()
+            .filter(|(_, name)| !name.superseded.get())
+            .map(|(row, name)| ((name.guest.get(), name.address.get().ip()), row))
+            .collect();
+        Ledger { state, slots: Slots::scan(&state.hosts, |host| host.guest.get() != 0), hosts, names, in_use: None }
     }
 
     /// `None` if other guests have filled the table.
@@ -60,16 +67,47 @@ impl Ledger {
         let (table, serial, mut text) = (&self.state.names, self.state.guest(guest).serial.get(), [0; 254]);
         text.iter_mut().zip(name.bytes()).for_each(|(place, byte)| *place = byte);
         for ip in addresses {
-            let row = self.names.get(&(serial, ip)).copied().or_else(|| table.push(|_| {})).unwrap_or_else(|| {
-                let oldest = &self.state.oldest_name;
-                let row = oldest.replace(if oldest.get() as usize + 1 < MOST_NAMES { oldest.get() + 1 } else { 0 });
-                self.names.remove(&(table[row].guest.get(), table[row].address.get().ip()));
-                row
-            });
+            let known = self.names.get(&(serial, ip)).copied();
+            if known.is_some_and(|row| table[row].text.get() == text) {
+                continue;
+            }
+            let Some(row) = table.push(|_| {}).or_else(|| self.reclaim()) else { return };
+            known.inspect(|&row| table[row].superseded.set(true));
             table[row].address.set(Endpoint::new(ip, 0));
             table[row].text.set(text);
+            table[row].superseded.set(false);
             commit(&table[row].guest, serial);
             self.names.insert((serial, ip), row);
         }
+    }
+
+    /// For a new flow's berth.
+    pub fn name_for(&mut self, guest: GuestId, ip: IpAddr) -> u32 {
+        let row = self.names.get(&(self.state.guest(guest).serial.get(), ip)).map_or(0, |row| row + 1);
+        if let Some(in_use) = &mut self.in_use {
+            in_use.insert(row);
+        }
+        row
+    }
+
+    /// The oldest row that no flow has.
+    fn reclaim(&mut self) -> Option<u32> {
+        let state = self.state;
+        for _ in 0..MOST_NAMES {
+            let row = state.oldest_name.replace((state.oldest_name.get() + 1) % state.names.used());
+            let in_use = self.in_use.take().filter(|_| row != 0).unwrap_or_else(|| {
+                let streams = state.flows.rows().filter(|(_, flow)| flow.is_live()).map(|(_, flow)| &flow.berth);
+                let talks = state.conversations.rows().filter(|(_, talk)| talk.is_live()).map(|(_, talk)| &talk.berth);
+                streams.chain(talks).map(|berth| berth.name.get()).collect()
+            });
+            if !self.in_use.insert(in_use).contains(&(row + 1)) {
+                let key = (state.names[row].guest.get(), state.names[row].address.get().ip());
+                if self.names.get(&key) == Some(&row) {
+                    self.names.remove(&key);
+                }
+                return Some(row);
+            }
+        }
+        None
     }
 }

@@ -134,6 +134,10 @@ impl Worker {
             .for_each(|parcel| self.lose(parcel));
     }
 
+    pub(super) fn drop_parcels(&mut self, guest: GuestId) {
+        self.parcels.line.remove(|parcel| parcel.guest == guest).into_iter().for_each(|parcel| self.lose(parcel));
+    }
+
     pub(super) fn deliver_parcels(&mut self) {
         // Few at a time: each may bring an answer, for which the taps must have room.
         for _ in 0..32 {

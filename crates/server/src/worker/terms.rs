@@ -6,8 +6,8 @@ use crate::orders::{FlowRef, Sorted};
 use crate::policy::Change;
 use crate::state::{Berth, GuestId, Phase, Protocol};
 use crate::uplinks::Pacing;
-use netweir_flow::commit;
 use netweir_flow::stream::Side;
+use netweir_flow::{Endpoint, commit};
 use netweir_tree::{Block, DEEPEST, Direction, Path, VifId};
 use rustc_hash::FxHashMap;
 
@@ -144,13 +144,14 @@ impl Worker {
     }
 
     /// Gives a new flow its guest's VIF, and has the controller look at it if it may belong elsewhere.
-    pub(super) fn moor(&mut self, berth: &Berth, guest: GuestId) {
+    pub(super) fn moor(&mut self, berth: &Berth, guest: GuestId, remote: Endpoint) {
         let terms = &self.guests[guest].terms;
         berth.generation.set((berth.generation.get() + 1) % super::token::GENERATIONS);
         berth.guest.set(guest);
         berth.vif.set(terms.vif);
         berth.pid.set(0);
         berth.tag.set(0);
+        berth.name.set(self.ledger.name_for(guest, remote.ip()));
         berth.unsorted.set(terms.sorted != 0);
         self.news |= terms.sorted != 0;
         netweir_tree::add(&self.state.guest(guest).flows, 1);
