@@ -22,7 +22,7 @@ mod users;
 mod vif;
 
 use clap::error::{ContextKind, ErrorKind};
-use clap::{Parser, Subcommand};
+use clap::{Args, FromArgMatches, Parser, Subcommand};
 use std::process::ExitCode;
 
 /// Our own failure, as opposed to that of a command that we run.
@@ -66,8 +66,24 @@ enum Command {
     },
 }
 
+/// Building the parser of every subcommand would be a noticeable part of a guest's start.
+fn parse() -> Result<Cli, clap::Error> {
+    let words: Vec<_> = std::env::args_os().collect();
+    let command = match &words[..] {
+        [_, first, socket] if first == "keeper" && socket != "--check" => {
+            Command::Keeper { check: false, socket: socket.to_string_lossy().into() }
+        }
+        [_, first, ..] if first == "run" => {
+            let parser = run::Options::augment_args(clap::Command::new("run").bin_name("weir run"));
+            Command::Run(run::Options::from_arg_matches(&parser.try_get_matches_from(&words[1..])?)?)
+        }
+        _ => return Cli::try_parse(),
+    };
+    Ok(Cli { command })
+}
+
 fn main() -> ExitCode {
-    let cli = match Cli::try_parse() {
+    let cli = match parse() {
         Ok(cli) => cli,
         Err(error) if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
             let _ = error.print();

@@ -65,9 +65,18 @@ impl Visitor {
 
     /// Brings the guest's addresses and routes level with the host's.
     pub fn mirror(&mut self, roster: &Roster) {
-        let result = mirror::survey(&self.settings).and_then(|plan| {
-            if self.mirrored.as_ref() != Some(&plan) {
-                mirror::apply(&plan, &self.settings, self.handles)?;
+        self.announce_plan(self.apply_plan(), roster);
+    }
+
+    /// Returns the plan if it is new.
+    fn apply_plan(&self) -> netweir_sys::Result<Option<Plan>> {
+        let plan = Some(mirror::survey(&self.settings)?).filter(|plan| self.mirrored.as_ref() != Some(plan));
+        plan.iter().try_for_each(|plan| mirror::apply(plan, &self.settings, self.handles)).map(|()| plan)
+    }
+
+    fn announce_plan(&mut self, plan: netweir_sys::Result<Option<Plan>>, roster: &Roster) {
+        let result = plan.and_then(|plan| {
+            if let Some(plan) = plan {
                 orders::give(&Order::Addresses(self.id, plan.addresses.iter().map(|address| address.ip).collect()))?;
                 self.mirrored = Some(plan);
             }
@@ -203,15 +212,21 @@ impl Controller {
             polled: (!settings.supervised).into(),
             detour: if settings.loopback.is_empty() { 0 } else { UNSETTLED },
         });
+        let mut visitor = Visitor::new(self.policies, id, handles);
+        // First, since a new server's worker is still confining itself.
+        let plan = visitor.apply_plan();
         if let Err(errno) = orders::give_with(&Order::Join(id), &handles.open().collect::<Vec<_>>()) {
             self.policies.guests[id.0].set(GuestTerms::default());
             self.tidy();
             return Err(format!("the server cannot take another guest: {}; raise its `ulimit -Hn`", describe(errno)));
         }
-        let mut visitor = Visitor::new(self.policies, id, Handles::default().with(Handle::Notices, fds));
-        visitor.mirror(self.shared.roster);
+        visitor.handles = Handles::default().with(Handle::Notices, fds);
+        visitor.announce_plan(plan, self.shared.roster);
         self.visitors.insert(id, visitor);
-        self.rearrange(None)?;
+        let plain = !settings.pids && settings.loopback.is_empty() && self.catalog.impaired.is_empty();
+        if !plain || self.catalog.matchers(vif).next().is_some() {
+            self.rearrange(None)?;
+        }
         Ok(self.joined(id, warnings))
     }
 
