@@ -27,8 +27,14 @@ const OWN: VifId = VifId(u32::MAX);
 /// A place in line: the priority, the service so far, and whose it is.
 type Place = (Reverse<i32>, u128, VifId);
 
+/// The first three fields are all that an uncontended packet needs of each ancestor.
+#[repr(C)]
 struct Node<T> {
     parent: Option<VifId>,
+    /// Bytes that have gone out of turn since the last turn.
+    lent: u64,
+    /// How much unused time its ceiling makes up for.
+    credit: u64,
     shape: Shape,
     /// With the epoch in which it was worked out.
     path: Cell<(u64, Path)>,
@@ -45,8 +51,6 @@ struct Node<T> {
     owed_at: Option<u64>,
     /// When its ceiling lets it back into line.
     alarm: Option<u64>,
-    /// Bytes that have gone out of turn since the last turn.
-    lent: u64,
 }
 
 /// A VIF stands in two lines.
@@ -73,6 +77,7 @@ impl<T> Default for Node<T> {
             owed_at: None,
             alarm: None,
             lent: 0,
+            credit: CATCH_UP,
         }
     }
 }
@@ -87,13 +92,25 @@ pub struct Scheduler<'a, T> {
     waiting: usize,
     epoch: u64,
     out_of_turn: bool,
+    /// The flow at hand has had to wait, so its share is at stake.
+    in_turn: bool,
 }
 
 impl<'a, T> Scheduler<'a, T> {
     /// A tree with just a root. Every [`VifId`] that it is given must have a row in `stored`.
     pub fn new(stored: &'a [Vif], direction: Direction) -> Self {
         let (nodes, alarms, occupied) = (vec![Node::default()], BinaryHeap::new(), BTreeSet::new());
-        Scheduler { stored, direction, nodes, alarms, occupied, waiting: 0, epoch: 1, out_of_turn: false }
+        Scheduler {
+            stored,
+            direction,
+            nodes,
+            alarms,
+            occupied,
+            waiting: 0,
+            epoch: 1,
+            out_of_turn: false,
+            in_turn: false,
+        }
     }
 
     /// Adds or changes a VIF. Before a row goes to another parent, [`Scheduler::drain`] it.
@@ -108,6 +125,8 @@ impl<'a, T> Scheduler<'a, T> {
             node.service[Seat::Child as usize] = 0;
         }
         (node.parent, node.shape, node.alarm) = (parent, shape, None);
+        // A queue keeps the rate itself, and must be allowed to fill.
+        node.credit = if shape.has_queue() { shape.queue_depth() + SECOND } else { CATCH_UP };
         self.lane(vif).follow(now, &shape);
         self.epoch += 1;
         self.settle(now, vif);
@@ -273,7 +292,7 @@ impl<'a, T> Scheduler<'a, T> {
         }
         let (flow, since) = self.nodes[vif.index()].flows.take()?;
         self.waiting -= 1;
-        self.out_of_turn = false;
+        (self.in_turn, self.out_of_turn) = (true, false);
         if self.nodes[vif.index()].flows.is_empty() {
             self.occupied.remove(&vif);
             self.settle(now, vif);
@@ -289,10 +308,17 @@ impl<'a, T> Scheduler<'a, T> {
     /// Where nobody waits, that is a turn. Otherwise it is one packet, on credit, if the flow
     /// would be next anyway: so a sparse flow does not wait for the end of a bulk one's turn.
     pub fn admit(&mut self, now: u64, vif: VifId) -> Option<u64> {
-        self.out_of_turn = false;
+        (self.in_turn, self.out_of_turn) = (false, false);
         let path = self.path(vif);
         if path.is_free() || path.block != Block::NONE {
             return path.is_free().then_some(u64::MAX);
+        }
+        if self.waiting == 0
+            && self
+                .ancestry(vif)
+                .all(|vif| self.nodes[vif.index()].lent == 0 && self.lane(vif).ceiling.paid_at() <= now)
+        {
+            return Some(self.turn_in(vif));
         }
         let (mut seated, mut seat, mut contended) = (vif, Seat::Flows, false);
         for _ in 0..DEEPEST {
@@ -318,7 +344,7 @@ impl<'a, T> Scheduler<'a, T> {
 
     /// Learns what passed, which may exceed what was allowed by one datagram.
     pub fn charge(&mut self, now: u64, vif: VifId, load: Load) {
-        let shared = self.waiting > 0 || self.path(vif).rate.is_some();
+        let (shared, limited) = (self.waiting > 0 || self.in_turn || self.out_of_turn, self.path(vif).rate.is_some());
         if shared {
             self.serve(now, vif, Seat::Flows, load.bytes);
         }
@@ -327,12 +353,11 @@ impl<'a, T> Scheduler<'a, T> {
             let lane = self.lane(at);
             add(&lane.counters.bytes, load.bytes);
             add(&lane.counters.packets, load.packets);
+            if limited {
+                lane.ceiling.charge(now, load.bytes, self.nodes[at.index()].credit);
+            }
             if shared {
-                let node = &mut self.nodes[at.index()];
-                node.lent += if self.out_of_turn { load.bytes } else { 0 };
-                // A queue keeps the rate itself, and must be allowed to fill.
-                let credit = if node.shape.has_queue() { node.shape.queue_depth() + SECOND } else { CATCH_UP };
-                lane.ceiling.charge(now, load.bytes, credit);
+                self.nodes[at.index()].lent += if self.out_of_turn { load.bytes } else { 0 };
                 self.serve(now, at, Seat::Child, load.bytes);
             }
             let Some(parent) = self.nodes[at.index()].parent else { break };
