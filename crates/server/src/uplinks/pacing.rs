@@ -124,7 +124,13 @@ impl Pacing {
             dry_turns.set(0);
             lock_window(socket, self.down != 0);
             // A buffer that has grown for a higher rate would otherwise let the peer go on at that rate until it is full.
-            clamp_window(socket, (self.down != 0).then(|| 2 * buffer(self.down, 100)));
+            if self.down != 0
+                && socket.get::<u32>(libc::SOL_SOCKET, libc::SO_RCVBUF).is_ok_and(|size| u64::from(size) > self.clamp())
+            {
+                clamp_window(socket, Some(self.clamp()));
+            } else if before.down != 0 || before.background[1] != 0 {
+                clamp_window(socket, None);
+            }
         }
     }
 
@@ -173,9 +179,16 @@ impl Pacing {
             let before = dry_turns.replace(dry_turns.get().saturating_add(1));
             if before == if small { DRY_TURNS } else { 0 } {
                 lock(false);
-                clamp_window(socket, None);
+                if socket.get::<u32>(libc::SOL_TCP, libc::TCP_WINDOW_CLAMP).map(u64::from) == Ok(self.clamp()) {
+                    clamp_window(socket, None);
+                }
             }
         }
+    }
+
+    /// For a download whose rate is lowered while it runs.
+    fn clamp(self) -> u64 {
+        2 * buffer(self.down, 100)
     }
 
     fn small_window(self) -> Option<u64> {
