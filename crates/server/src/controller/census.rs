@@ -102,10 +102,12 @@ pub struct Census {
     likely: VecDeque<(i32, i32)>,
 }
 
-/// What one search has found so far, by port and peer.
+type PortAndPeer = (u16, Option<Endpoint>);
+
+/// What one search has found so far.
 #[derive(Default)]
 pub struct Found {
-    sockets: HashMap<(u16, Option<Endpoint>), Vec<(Holder, Ends)>>,
+    sockets: HashMap<PortAndPeer, Vec<(Holder, Ends)>>,
     /// The likely process has been looked at; then all have.
     stage: u8,
 }
