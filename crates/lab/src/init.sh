@@ -38,6 +38,9 @@ if [ "$ids" = root ]; then
     echo '0 2147483647' >/proc/sys/net/ipv4/ping_group_range
 else
     echo '0 0' >/proc/sys/net/ipv4/ping_group_range
+    # One namespace for all the user's commands, as a server and its guests need.
+    touch /run/lab/user
+    unshare --user=/run/lab/user --map-user=1000 --map-group=1000 true
 fi
 
 inside() {

@@ -112,7 +112,7 @@ impl Lab {
         if self.real_root {
             command.args(["setpriv", "--reuid=1000", "--regid=1000", "--clear-groups"]);
         } else {
-            command.args(["unshare", "--map-user=1000", "--map-group=1000"]);
+            command.args(["nsenter", "--user=/run/lab/user", "--preserve-credentials"]);
         }
         command.arg("--").arg(program);
         command
