@@ -40,7 +40,10 @@ else
     echo '0 0' >/proc/sys/net/ipv4/ping_group_range
     # One namespace for all the user's commands, as a server and its guests need.
     touch /run/lab/user
-    unshare --user=/run/lab/user --map-user=1000 --map-group=1000 true
+    unshare --map-user=1000 --map-group=1000 sleep 60 &
+    until [ "$(cat "/proc/$!/comm")" = sleep ]; do sleep 0.01; done
+    mount --bind "/proc/$!/ns/user" /run/lab/user
+    kill $!
 fi
 
 inside() {
