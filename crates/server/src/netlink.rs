@@ -76,6 +76,12 @@ impl Netlink {
         }
     }
 
+    /// The index of the interface that it would leave by.
+    pub fn interface_to(self, destination: IpAddr) -> Option<u32> {
+        let route = self.route_to(destination).ok()?;
+        route.attributes.iter().find_map(|part| if let RouteAttribute::Oif(index) = part { Some(*index) } else { None })
+    }
+
     fn talk(self, message: Message, flags: u16) -> Result<Vec<Vec<u8>>> {
         let mut request = NetlinkMessage::from(message);
         request.header.flags = NLM_F_REQUEST | flags;

@@ -6,7 +6,7 @@
 use super::Controller;
 use super::census::{self, Ends, Found, Holder, tag_of};
 use super::rights::Caller;
-use super::sorting;
+
 use crate::guests::command::describe;
 use crate::policy::{Attachment, Tenure};
 use crate::state::GuestId;
@@ -179,7 +179,7 @@ impl Controller {
         if rows.is_empty() {
             return false;
         }
-        let mut used: HashSet<_> = sorting::flows(self.state).map(|seen| seen.berth.tag.get()).collect();
+        let mut used: HashSet<_> = self.state.berths().map(|berth| berth.tag.get()).collect();
         for visitor in self.visitors.values_mut() {
             let own = rows.iter().filter(|row| row.guest == visitor.id);
             // Twice, since a process that forks and exits can slip through one pass.

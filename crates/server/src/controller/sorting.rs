@@ -7,7 +7,7 @@ use super::rights::Caller;
 use crate::netlink::{self, Netlink};
 use crate::orders::{self, BATCH, FlowRef, Order, Sorted};
 use crate::state::{Berth, GuestId, Phase, Protocol, State};
-use netlink_packet_route::route::RouteAttribute;
+
 use netweir_control::{Facts, Match, Transport};
 use netweir_flow::Endpoint;
 use netweir_sys::Fd;
@@ -64,11 +64,7 @@ struct Lookups {
 /// The host's interface that packets for `ip` leave by.
 fn way_to(ip: IpAddr) -> Option<String> {
     let socket = netlink::open().ok()?;
-    let route = Netlink(Fd::of(&socket)).route_to(ip).ok()?;
-    let index = route
-        .attributes
-        .iter()
-        .find_map(|part| if let RouteAttribute::Oif(index) = part { Some(*index) } else { None });
+    let index = Netlink(Fd::of(&socket)).interface_to(ip);
     rustix::net::netdevice::index_to_name(&socket, index?).ok()
 }
 

@@ -69,7 +69,7 @@ impl Controller {
 
     fn describe_vifs(&self, vifs: impl IntoIterator<Item = VifId>) -> Vec<Vif> {
         let (mut flows, mut shown) = (HashMap::<VifId, u32>::new(), HashMap::new());
-        for vif in sorting::flows(self.state).map(|seen| seen.berth.vif.get()) {
+        for vif in self.state.berths().map(|berth| berth.vif.get()) {
             *flows.entry(*shown.entry(vif).or_insert_with(|| self.catalog.shown(vif))).or_default() += 1;
         }
         let (mut owners, now) = (HashMap::new(), netweir_sys::now());

@@ -124,6 +124,12 @@ impl State {
         }
     }
 
+    /// Those of all live streams and conversations.
+    pub fn berths(&self) -> impl Iterator<Item = &Berth> {
+        let streams = self.flows.rows().filter(|(_, flow)| flow.is_live()).map(|(_, flow)| &flow.berth);
+        streams.chain(self.conversations.rows().filter(|(_, talk)| talk.is_live()).map(|(_, talk)| &talk.berth))
+    }
+
     pub fn guest(&self, id: GuestId) -> &Guest {
         &self.guests[id.0]
     }

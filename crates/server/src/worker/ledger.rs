@@ -95,11 +95,11 @@ impl Ledger {
         let state = self.state;
         for _ in 0..MOST_NAMES {
             let row = state.oldest_name.replace((state.oldest_name.get() + 1) % state.names.used());
-            let in_use = self.in_use.take().filter(|_| row != 0).unwrap_or_else(|| {
-                let streams = state.flows.rows().filter(|(_, flow)| flow.is_live()).map(|(_, flow)| &flow.berth);
-                let talks = state.conversations.rows().filter(|(_, talk)| talk.is_live()).map(|(_, talk)| &talk.berth);
-                streams.chain(talks).map(|berth| berth.name.get()).collect()
-            });
+            let in_use = self
+                .in_use
+                .take()
+                .filter(|_| row != 0)
+                .unwrap_or_else(|| state.berths().map(|berth| berth.name.get()).collect());
             if !self.in_use.insert(in_use).contains(&(row + 1)) {
                 let key = (state.names[row].guest.get(), state.names[row].address.get().ip());
                 if self.names.get(&key) == Some(&row) {

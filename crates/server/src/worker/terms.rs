@@ -74,10 +74,8 @@ impl Worker {
                 }
             }
         }
-        let streams = self.state.flows.rows().filter(|(_, flow)| flow.is_live()).map(|(_, flow)| &flow.berth);
-        let talks = self.state.conversations.rows().filter(|(_, talk)| talk.is_live()).map(|(_, talk)| &talk.berth);
         let mut moved = false;
-        for berth in streams.chain(talks) {
+        for berth in self.state.berths() {
             let terms = &self.guests[berth.guest.get()].terms;
             let vif = upset.heir_of(berth.vif.get()).filter(|_| terms.sorted != 0).unwrap_or(terms.vif);
             moved |= berth.vif.replace(vif) != vif;

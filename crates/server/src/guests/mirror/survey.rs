@@ -160,13 +160,7 @@ pub fn primary_interface(pins: &Uplink) -> (String, u32) {
         let socket = netlink::open().ok()?;
         let index = match &pins.interface {
             Some(name) => name_to_index(&socket, name).ok()?,
-            None => far_addresses().find_map(|ip| {
-                let route = Netlink(Fd::of(&socket)).route_to(ip).ok()?;
-                route
-                    .attributes
-                    .iter()
-                    .find_map(|attribute| if let RouteAttribute::Oif(index) = attribute { Some(*index) } else { None })
-            })?,
+            None => far_addresses().find_map(|ip| Netlink(Fd::of(&socket)).interface_to(ip))?,
         };
         Some((index_to_name(&socket, index).ok()?, index)).filter(|_| index != 1)
     };
