@@ -152,8 +152,9 @@ mod tests {
             seed: Some(9),
             queue: Some(Queue::Packets(10)),
             trace: Some(Trace::default()),
+            filter: None,
         };
-        assert_eq!(all, Policy { up: way.clone(), down: way });
+        assert_eq!(all, Policy { up: way.clone(), down: way, ..Policy::default() });
         assert!(policy("").is_empty());
     }
 

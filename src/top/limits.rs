@@ -12,12 +12,12 @@ pub fn rate(ways: Ways, rate: Rate) -> Policy {
 
 fn rates(rates: [Option<u64>; 2]) -> Policy {
     let [up, down] = rates.map(|rate| Way { rate, ..Way::default() });
-    Policy { up, down }
+    Policy { up, down, ..Policy::default() }
 }
 
 pub fn block(block: Block) -> Policy {
     let way = Way { block: Some(block), ..Way::default() };
-    Policy { up: way.clone(), down: way }
+    Policy { up: way.clone(), down: way, ..Policy::default() }
 }
 
 /// Round rates, from the lowest that a VIF can have to the highest.

@@ -42,7 +42,13 @@ pub fn set(options: &Options) -> Result<(), String> {
 impl Options {
     fn change(&self) -> Result<VifChange, String> {
         let policy = self.dir.map_or_else(|| self.policy.policy(), |direction| self.policy.one_way(direction))?;
-        Ok(VifChange { path: self.path.clone(), policy, matching: self.matching.clone(), owner: self.owner })
+        Ok(VifChange {
+            path: self.path.clone(),
+            policy,
+            matching: self.matching.clone(),
+            match_program: None,
+            owner: self.owner,
+        })
     }
 }
 

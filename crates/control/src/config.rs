@@ -293,7 +293,8 @@ mod tests {
                down.priority = -3
                down.delay = 0"#,
         );
-        let [(_, VifChange { policy: Policy { up, down }, matching, owner, .. })] = &config.unwrap().vifs[..] else {
+        let [(_, VifChange { policy: Policy { up, down, .. }, matching, owner, .. })] = &config.unwrap().vifs[..]
+        else {
             panic!("one VIF was declared");
         };
         assert_eq!((up.rate, down.rate), (Some(1_000_000), Some(2_000_000)));

@@ -21,11 +21,12 @@ pub mod words;
 pub use address::Address;
 pub use client::{Client, Error};
 pub use matching::{Facts, Match};
-pub use policy::{Block, Policy, Queue, Trace, Way};
+pub use netweir_tree::rules::{self, Rule};
+pub use policy::{Allow, Block, Filter, Policy, Queue, Trace, Way};
 pub use ports::Ports;
 pub use publish::{Publish, Transport};
 pub use rate::Rate;
-pub use settings::{Remedy, ServerSettings, Settings, Uplink};
+pub use settings::{Proxy, ProxyKind, Remedy, ServerSettings, Settings, Uplink};
 
 /// Text from a user or a peer, made safe for one line of a terminal or a log.
 pub fn printable(text: &str) -> String {

@@ -1,5 +1,6 @@
 //! A VIF's policy, as the protocol carries it.
 
+use crate::Rule;
 use serde::{Deserialize, Serialize};
 
 pub const HIGHEST_WEIGHT: u32 = 10_000;
@@ -15,6 +16,28 @@ pub const LONGEST_TRACE: usize = 2_000_000;
 pub struct Policy {
     pub up: Way,
     pub down: Way,
+    /// Each list replaces the one before.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub allow: Option<Allow>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub deny: Option<Vec<Rule>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Allow {
+    /// There is no allow-list.
+    All,
+    Only(Vec<Rule>),
+}
+
+/// Classic BPF for Ethernet frames. One without instructions removes a filter.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Filter {
+    /// For listings.
+    pub text: String,
+    /// Each instruction as `tcpdump -ddd` prints it.
+    pub program: Vec<(u16, u8, u8, u32)>,
 }
 
 impl Policy {
@@ -55,6 +78,8 @@ pub struct Way {
     pub queue: Option<Queue>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub trace: Option<Trace>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub filter: Option<Filter>,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -41,6 +41,6 @@ impl Profile {
             trace: Some(Trace::default()),
             ..Way::default()
         });
-        Policy { up, down }
+        Policy { up, down, ..Policy::default() }
     }
 }

@@ -2,12 +2,14 @@
 //!
 //! Within a version, requests and fields are only added. Readers ignore unknown fields.
 
-use crate::{Block, Policy, Publish, Queue, Rate, Settings, Transport};
+use crate::{Allow, Block, Filter, Policy, Publish, Queue, Rate, Rule, Settings, Transport};
 use serde::{Deserialize, Serialize};
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 pub const VERSION: u32 = 1;
+/// Grows when a guest's settings gain something that a server must not overlook: 1 for `learn` and `proxy`.
+pub const REVISION: u32 = 1;
 /// The last notice of a server that did not die.
 pub const STOPPED: &str = "the server was stopped";
 /// Room for a trace each way, or for a configuration of all the VIFs that a server can have.
@@ -75,6 +77,27 @@ pub enum Request {
         #[serde(default)]
         policy: Policy,
     },
+    /// Gives [`Rules`].
+    Rules {
+        path: String,
+    },
+    /// Copies packets to a ring: those of a VIF and all below it, or else all of one guest's. It comes with
+    /// the ring and one end of a socket pair, and lasts until either end is closed. Gives [`Changed`].
+    Capture {
+        path: String,
+        guest: Option<u32>,
+        filter: Option<Filter>,
+    },
+    /// Sends a VIF's packets to a ring in place of their way, and takes packets from a second one.
+    /// It comes with both and one end of a socket pair, and lasts until `undivert`. Gives [`Changed`].
+    Divert {
+        path: String,
+        filter: Option<Filter>,
+    },
+    /// Gives [`Changed`].
+    Undivert {
+        path: String,
+    },
     /// Ends a shared server. Its socket is gone when the answer comes.
     Stop,
     /// Gives [`Stats`].
@@ -113,6 +136,9 @@ pub struct VifChange {
     /// Which of its parent's flows the VIF takes. An empty one takes none.
     #[serde(rename = "match")]
     pub matching: Option<String>,
+    /// If given, it judges each flow's first packet, and `matching` is only for listings.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub match_program: Option<Vec<(u16, u8, u8, u32)>>,
     /// A user id.
     pub owner: Option<u32>,
 }
@@ -130,6 +156,16 @@ pub struct Joined {
     pub warnings: Vec<String>,
     /// Its VIF, or one above, delays or loses packets.
     pub impaired: bool,
+    /// The server's [`REVISION`].
+    #[serde(default)]
+    pub revision: u32,
+}
+
+/// One VIF's own lists, in no particular order.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Rules {
+    pub allow: Allow,
+    pub deny: Vec<Rule>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
@@ -181,6 +217,16 @@ pub struct Vif {
     /// Of this VIF itself, not of those below it.
     pub guests: u32,
     pub flows: u32,
+    /// How many rules its lists have. Null without an allow-list.
+    #[serde(default)]
+    pub allow: Option<u32>,
+    #[serde(default)]
+    pub deny: u32,
+    /// The expression of the packets that are diverted; empty for all.
+    #[serde(default)]
+    pub divert: Option<String>,
+    #[serde(default)]
+    pub captures: u32,
     pub up: Lane,
     pub down: Lane,
 }
@@ -207,6 +253,11 @@ pub struct Lane {
     pub queue: Queue,
     /// The trace's name.
     pub trace: Option<String>,
+    /// The filter's text, and its sixteen scratch words.
+    #[serde(default)]
+    pub filter: Option<String>,
+    #[serde(default)]
+    pub filter_counters: Vec<u32>,
 }
 
 /// Bytes are payload.
@@ -262,6 +313,12 @@ pub struct Traffic {
     pub draining: bool,
     /// How many flows the guest has begun.
     pub flows: u64,
+    /// Under `learn`: the allow-list that it has needed so far, sorted.
+    #[serde(default)]
+    pub needs: Vec<Rule>,
+    /// It needed more than could be noted.
+    #[serde(default)]
+    pub needs_more: bool,
 }
 
 /// Bytes are payload. For `inbound` traffic, `port` is the guest's.
@@ -282,8 +339,18 @@ pub struct Refusal {
     pub host: String,
     pub port: u16,
     pub protocol: Transport,
+    /// `not-allowed`, `private`, `unreadable`, `denied`, `quic`, `retry`, `reverse`, `inbound`, `filter`, `proxy` or `quota`.
     pub reason: String,
     pub count: u64,
+    /// It was a lookup of `host`.
+    #[serde(default)]
+    pub lookup: bool,
+    /// What `--allow` needs to let it pass.
+    #[serde(default)]
+    pub rule: Option<Rule>,
+    /// It counts for `--fail-on-refusal`.
+    #[serde(default)]
+    pub fails: bool,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]

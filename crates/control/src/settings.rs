@@ -1,9 +1,9 @@
 //! What a server and a guest are started with. Both are stored as JSON beside the server's
 //! state, so a field may be added, with a default, but never changed.
 
-use crate::Ports;
+use crate::{Ports, Rule};
 use serde::{Deserialize, Serialize};
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -39,6 +39,31 @@ pub struct Settings {
     pub supervised: bool,
     /// The guest's interface, which has the index of the host's that it stands for.
     pub link_index: u32,
+    /// The server notes the rules that the guest's traffic would need.
+    pub learn: bool,
+    pub proxy: Option<Proxy>,
+}
+
+/// What a guest's TCP leaves through. As JSON, it may have [`Proxy::LONGEST`] bytes.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Proxy {
+    pub kind: ProxyKind,
+    pub address: SocketAddr,
+    /// A user and a password, of at most 255 bytes each.
+    pub credentials: Option<(String, String)>,
+    /// From `NO_PROXY`: the hosts that are reached without it.
+    pub direct: Vec<Rule>,
+}
+
+impl Proxy {
+    pub const LONGEST: usize = 32 << 10;
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum ProxyKind {
+    Http,
+    Socks5,
 }
 
 impl Settings {

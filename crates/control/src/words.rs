@@ -36,19 +36,19 @@ pub fn parse(word: &str, text: &str, directory: &Path) -> Result<Policy, String>
     let one = |text| one_way(word, text, directory);
     match word {
         "profile" => return profile(text),
-        "up" => return Ok(Policy { up: one(text)?, down: Way::default() }),
-        "down" => return Ok(Policy { up: Way::default(), down: one(text)? }),
+        "up" => return Ok(Policy { up: one(text)?, down: Way::default(), ..Policy::default() }),
+        "down" => return Ok(Policy { up: Way::default(), down: one(text)?, ..Policy::default() }),
         _ => {}
     }
     let is_one_file = word == "trace" && directory.join(text).exists();
     let Some((up, down)) = text.split_once(',').filter(|_| !is_one_file) else {
-        return one(text).map(|way| Policy { up: way.clone(), down: way });
+        return one(text).map(|way| Policy { up: way.clone(), down: way, ..Policy::default() });
     };
     let has_unit = !["weight", "priority", "seed", "trace"].contains(&word);
     if has_unit && up.ends_with(|c: char| c.is_ascii_digit()) && down.starts_with(|c: char| c.is_ascii_digit()) {
         return Err(format!("a comma separates UP,DOWN; write {up}.{down} for a fraction, or give each its unit"));
     }
-    Ok(Policy { up: one(up.trim())?, down: one(down.trim())? })
+    Ok(Policy { up: one(up.trim())?, down: one(down.trim())?, ..Policy::default() })
 }
 
 fn profile(name: &str) -> Result<Policy, String> {
@@ -86,6 +86,8 @@ pub fn combine(parts: impl IntoIterator<Item = Policy>) -> Policy {
     parts.into_iter().fold(Policy::default(), |under, over| Policy {
         up: overlay(under.up, over.up),
         down: overlay(under.down, over.down),
+        allow: over.allow.or(under.allow),
+        deny: over.deny.or(under.deny),
     })
 }
 
@@ -108,6 +110,7 @@ fn overlay(mut under: Way, over: Way) -> Way {
         seed: over.seed.or(under.seed),
         queue: over.queue.or(under.queue),
         trace: over.trace.or(under.trace),
+        filter: over.filter.or(under.filter),
     }
 }
 

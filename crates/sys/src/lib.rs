@@ -17,6 +17,7 @@ pub mod notify;
 pub mod packet;
 pub mod passing;
 pub mod process;
+pub mod shared;
 pub mod signal;
 mod socket;
 mod tcp;

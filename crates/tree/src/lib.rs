@@ -10,6 +10,7 @@ mod ceiling;
 mod impair;
 mod line;
 mod load;
+pub mod rules;
 mod scheduler;
 mod shape;
 mod turns;

@@ -31,7 +31,11 @@ const GUESTS_CONNECTIONS: usize = 2500;
 /// A change of a VIF's rate, both ways.
 pub fn rate_of(vif: usize, bits: u64) -> VifChange {
     let way = Way { rate: Some(bits), ..Way::default() };
-    VifChange { path: format!("/v{vif}"), policy: Policy { up: way.clone(), down: way }, ..VifChange::default() }
+    VifChange {
+        path: format!("/v{vif}"),
+        policy: Policy { up: way.clone(), down: way, ..Policy::default() },
+        ..VifChange::default()
+    }
 }
 
 /// The address of the far host that a VIF matches.

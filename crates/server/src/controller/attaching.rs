@@ -207,7 +207,8 @@ impl Controller {
     pub(super) fn nice(&mut self, caller: Caller, pid: i32, rate: Rate) -> Result<Changed, String> {
         let target = self.target(caller, Some(pid))?;
         let way = Way { rate: Some(rate.0.unwrap_or(0)), ..Way::default() };
-        let change = VifChange { policy: Policy { up: way.clone(), down: way }, ..VifChange::default() };
+        let change =
+            VifChange { policy: Policy { up: way.clone(), down: way, ..Policy::default() }, ..VifChange::default() };
         let (vif, name) = (self.vif_of(target), format!("nice-{}", target.pid));
         let terms = self.catalog.terms(vif);
         let alone = self.visitors.values().filter(|visitor| visitor.terms.vif == vif).count() == 1;

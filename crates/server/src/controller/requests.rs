@@ -68,6 +68,9 @@ impl Controller {
                 ok(self.describe_tree(caller, below(self, path)?))
             }
             Request::Flows { path } => ok(self.describe_flows(caller, below(self, path)?)),
+            Request::Rules { .. } | Request::Capture { .. } | Request::Divert { .. } | Request::Undivert { .. } => {
+                return Err("unknown request".into());
+            }
             Request::Stats => ok(views::stats(self.state, &self.settings)),
             Request::Traffic { guest } => ok(views::traffic(self.state, self.find_guest(caller, guest)?)),
             Request::Log => ok(self.shared.roster.log.entries()),

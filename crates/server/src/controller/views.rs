@@ -93,6 +93,7 @@ impl Controller {
                 flows: flows.get(&vif).copied().unwrap_or(0),
                 up,
                 down,
+                ..Vif::default()
             }
         };
         vifs.into_iter().map(describe).collect()
@@ -211,7 +212,22 @@ pub fn traffic(state: &State, guest: GuestId) -> Traffic {
     let refusal = |(_, host): (u32, &state::Host)| {
         let (key, count) = (host.key.get(), host.refused.get());
         let (port, protocol) = (key.endpoint.port(), key.protocol.transport());
-        (count != 0).then(|| Refusal { host: name(&key), port, protocol, reason: "quota".into(), count })
+        (count != 0).then(|| Refusal {
+            host: name(&key),
+            port,
+            protocol,
+            reason: "quota".into(),
+            count,
+            lookup: false,
+            rule: None,
+            fails: false,
+        })
     };
-    Traffic { hosts, refusals: rows().filter_map(refusal).collect(), draining, flows: record.flows.get() }
+    Traffic {
+        hosts,
+        refusals: rows().filter_map(refusal).collect(),
+        draining,
+        flows: record.flows.get(),
+        ..Traffic::default()
+    }
 }

@@ -251,7 +251,12 @@ impl Controller {
         let visitor = &self.visitors[&guest];
         let impaired =
             self.catalog.ancestry(visitor.terms.vif).any(|(_, terms)| terms.shapes.iter().any(Shape::needs_packets));
-        Joined { guest: self.describe_guest(visitor), warnings, impaired }
+        Joined {
+            guest: self.describe_guest(visitor),
+            warnings,
+            impaired,
+            revision: netweir_control::protocol::REVISION,
+        }
     }
 
     /// Frees the ports that a guest has closed; all of them if it has gone.
