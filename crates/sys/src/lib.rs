@@ -16,6 +16,8 @@ pub mod mapping;
 pub mod notify;
 pub mod packet;
 pub mod passing;
+pub mod pcap;
+pub mod pool;
 pub mod process;
 pub mod shared;
 pub mod signal;
