@@ -1,7 +1,7 @@
 //! The flags of `weir run`.
 
 use crate::policy::PolicyFlags;
-use netweir_control::{Ports, Publish, ServerSettings, Settings, Uplink};
+use netweir_control::{Ports, Publish, ServerSettings, Settings, Uplink, is_name_character};
 use std::ffi::OsString;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
@@ -60,12 +60,8 @@ pub struct Options {
     pub command: Vec<OsString>,
 }
 
-fn fits_a_name(c: char) -> bool {
-    c.is_alphanumeric() || "._+-@".contains(c)
-}
-
 fn name(text: &str) -> Result<String, String> {
-    if text.is_empty() || text.len() > LONGEST_NAME || text.starts_with('-') || !text.chars().all(fits_a_name) {
+    if text.is_empty() || text.len() > LONGEST_NAME || text.starts_with('-') || !text.chars().all(is_name_character) {
         return Err(format!(
             "a name has 1 to {LONGEST_NAME} letters, digits or any of ._+-@, and does not start with -"
         ));
@@ -129,6 +125,7 @@ pub fn private_server(guest: &Settings) -> ServerSettings {
 
 fn default_name(program: &OsString) -> String {
     let file = Path::new(program).file_name().unwrap_or_default().to_string_lossy();
-    let text: String = file.trim_start_matches('-').chars().map(|c| if fits_a_name(c) { c } else { '_' }).collect();
+    let text: String =
+        file.trim_start_matches('-').chars().map(|c| if is_name_character(c) { c } else { '_' }).collect();
     name(&text[..text.floor_char_boundary(LONGEST_NAME)]).unwrap_or("command".into())
 }

@@ -28,6 +28,11 @@ pub use publish::{Publish, Transport};
 pub use rate::Rate;
 pub use settings::{Proxy, ProxyKind, Remedy, ServerSettings, Settings, Uplink};
 
+/// Whether it may be in the name of a guest or a VIF.
+pub fn is_name_character(c: char) -> bool {
+    c.is_alphanumeric() || "._+-@".contains(c)
+}
+
 /// Text from a user or a peer, made safe for one line of a terminal or a log.
 pub fn printable(text: &str) -> String {
     let reorders = |c| matches!(c, '\u{2028}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
