@@ -160,7 +160,7 @@ mod tests {
 
     #[test]
     fn the_narrower_flag_wins_in_any_order() {
-        let Policy { up, down } = policy("--up 1mbit --rate 2mbit --delay 0 --profile 3g");
+        let Policy { up, down, .. } = policy("--up 1mbit --rate 2mbit --delay 0 --profile 3g");
         assert_eq!((up.rate, down.rate), (Some(1_000_000), Some(2_000_000)));
         assert_eq!((up.delay_us, up.jitter_us), (Some(0), Some(10_000)));
     }

@@ -22,14 +22,14 @@ pub fn main(options: &Options) -> Result<(), String> {
     let links = PROFILES.iter().filter(|profile| profile.name != "none");
     if options.json {
         let entry = |profile: &Profile| {
-            let Policy { up, down } = profile.policy();
+            let Policy { up, down, .. } = profile.policy();
             let [up, down] = [up, down].map(|way| Way { trace: None, ..way });
             serde_json::json!({ "name": profile.name, "about": profile.about, "up": up, "down": down })
         };
         return output::print(&output::json(&serde_json::json!({ "profiles": links.map(entry).collect::<Vec<_>>() })));
     }
     let row = |profile: &Profile| {
-        let Policy { up, down } = profile.policy();
+        let Policy { up, down, .. } = profile.policy();
         vec![
             profile.name.into(),
             Rate(up.rate).to_string(),
