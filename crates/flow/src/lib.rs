@@ -5,14 +5,11 @@ pub mod backlog;
 mod endpoint;
 mod flag;
 pub mod names;
-pub mod quic;
 pub mod reassembly;
 pub mod refusals;
 pub mod runs;
-pub mod sniff;
 pub mod stream;
 pub mod tempo;
-pub mod tunnel;
 
 pub use endpoint::Endpoint;
 pub use flag::{Flag, commit};
