@@ -1,7 +1,9 @@
 //! The flags that make a policy, for `weir run` and `weir vif`.
 
-use netweir_control::{Policy, Way, words};
-use std::path::Path;
+use crate::output;
+use netweir_control::lists::{self, Entry};
+use netweir_control::{Policy, Way, proxies, words};
+use std::path::{Path, PathBuf};
 
 // Each flag holds its own part of the policy. (clap would show a doc comment as help.)
 #[derive(clap::Args, Default)]
@@ -62,6 +64,18 @@ pub struct PolicyFlags {
     /// Deliver packets at the times of a Mahimahi trace; or UP,DOWN, or none
     #[arg(long, value_name = "FILE", help_heading = "Policy")]
     trace: Option<String>,
+    /// Refuse all but this HOST[:PORTS][/tcp|/udp]; may be repeated. none allows nothing, all lifts the list
+    #[arg(long, value_name = "RULE", help_heading = "Firewall")]
+    allow: Vec<Entry>,
+    /// Allow the rules in this file, one a line; may be repeated
+    #[arg(long, value_name = "FILE", help_heading = "Firewall")]
+    allow_from: Vec<PathBuf>,
+    /// Refuse this, even if it is allowed; may be repeated. none lifts the list
+    #[arg(long, value_name = "RULE", help_heading = "Firewall")]
+    deny: Vec<Entry>,
+    /// Pass only the packets that match a tcpdump expression or what `tcpdump -ddd` prints; or none
+    #[arg(long, value_name = "EXPR", help_heading = "Firewall")]
+    filter: Option<String>,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
@@ -75,7 +89,7 @@ fn word(name: &'static str) -> impl Fn(&str) -> Result<Box<Policy>, String> + Cl
 }
 
 impl PolicyFlags {
-    /// Reads the traces, which may be pipes: call it once.
+    /// Reads the traces and the lists, which may be pipes: call it once.
     pub fn policy(&self) -> Result<Policy, String> {
         let parsed = [
             &self.profile,
@@ -98,12 +112,32 @@ impl PolicyFlags {
         parts.extend(self.no_background.then(|| word("background")("none")).transpose()?);
         parts.extend(self.no_block.then(|| word("block")("none")).transpose()?);
         parts.extend(self.trace.as_deref().map(word("trace")).transpose()?);
-        Ok(words::combine(parts.into_iter().map(|part| *part)))
+        parts.extend(
+            self.filter.as_deref().map(word("filter")).transpose().map_err(|cause| format!("--filter: {cause}"))?,
+        );
+        Ok(words::combine(parts.into_iter().map(|part| *part).chain([self.lists()?])))
+    }
+
+    fn lists(&self) -> Result<Policy, String> {
+        let mut allowed = self.allow.clone();
+        for file in &self.allow_from {
+            allowed.extend(lists::read(file)?);
+        }
+        let given = |entries: Vec<Entry>| Some(entries).filter(|entries| !entries.is_empty());
+        let allow = given(allowed).map(lists::allow).transpose().map_err(|cause| format!("--allow: {cause}"))?;
+        let deny =
+            given(self.deny.clone()).map(lists::rules).transpose().map_err(|cause| format!("--deny: {cause}"))?;
+        let policy = Policy { allow, deny, ..Policy::default() };
+        proxies::warning(&policy).inspect(|warning| output::say(warning));
+        Ok(policy)
     }
 
     /// The policy for one direction, with the other left as it is.
     pub fn one_way(&self, direction: Direction) -> Result<Policy, String> {
         match direction {
+            _ if !(self.allow.is_empty() && self.allow_from.is_empty() && self.deny.is_empty()) => {
+                Err("--allow and --deny hold for both directions; give them in a command without --dir".into())
+            }
             Direction::Up if self.down.is_none() => Ok(Policy { down: Way::default(), ..self.policy()? }),
             Direction::Down if self.up.is_none() => Ok(Policy { up: Way::default(), ..self.policy()? }),
             _ => Err("--dir leaves out the direction that --up or --down is for; drop one of them".into()),
@@ -115,7 +149,7 @@ impl PolicyFlags {
 mod tests {
     use super::*;
     use clap::{CommandFactory, Parser};
-    use netweir_control::{Block, Queue, Trace};
+    use netweir_control::{Allow, Block, Filter, Queue, Trace};
 
     #[derive(Parser)]
     #[command(args_override_self = true)]
@@ -131,12 +165,12 @@ mod tests {
 
     #[test]
     fn every_word_is_a_flag_with_an_effect() {
-        for word in words::WORDS {
+        for word in words::WORDS.into_iter().chain(lists::WORDS) {
             assert!(Command::command().get_arguments().any(|flag| flag.get_long() == Some(word)), "{word}");
         }
         let all = policy(
             "--rate 2mbit --min 1mbit --weight 3 --priority -4 --background --block --delay 5ms --jitter 6us \
-             --loss 7% --reorder 8% --seed 9 --queue 10p --trace none",
+             --loss 7% --reorder 8% --seed 9 --queue 10p --trace none --filter none",
         );
         let way = Way {
             rate: Some(2_000_000),
@@ -152,10 +186,20 @@ mod tests {
             seed: Some(9),
             queue: Some(Queue::Packets(10)),
             trace: Some(Trace::default()),
-            filter: None,
+            filter: Some(Filter::default()),
         };
         assert_eq!(all, Policy { up: way.clone(), down: way, ..Policy::default() });
         assert!(policy("").is_empty());
+    }
+
+    #[test]
+    fn rules_add_up() {
+        let rules = |text: &str| text.split_whitespace().map(|rule| rule.parse().unwrap()).collect::<Vec<_>>();
+        let Policy { allow, deny, .. } = policy("--allow b --deny c --allow a:1,2 --deny d --allow-from /dev/null");
+        assert_eq!((allow, deny), (Some(Allow::Only(rules("a:1,2 b"))), Some(rules("c d"))));
+        assert_eq!(policy("--allow-from /dev/null"), policy("--allow none"));
+        let Policy { allow, deny, .. } = policy("--allow all --deny none");
+        assert_eq!((allow, deny), (Some(Allow::All), Some(Vec::new())));
     }
 
     #[test]

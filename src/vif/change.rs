@@ -3,7 +3,7 @@
 use crate::policy::{Direction, PolicyFlags};
 use crate::{servers, users};
 use netweir_control::protocol::{Request, VifChange};
-use netweir_control::{Address, Match, values};
+use netweir_control::{Address, Matching};
 
 #[derive(clap::Args)]
 #[command(args_override_self = true)]
@@ -13,18 +13,14 @@ pub struct Options {
     /// Apply the policy to this direction only
     #[arg(long, value_name = "up|down", hide_possible_values = true)]
     dir: Option<Direction>,
-    /// Take those of the parent's flows that match, like 'tcp port 443' or 'host *.example.org'; or none
-    #[arg(long = "match", value_name = "EXPR", value_parser = expression)]
-    matching: Option<String>,
+    /// Take those of the parent's flows that match, like 'tcp port 443' or 'host *.example.org', or any tcpdump expression; or none
+    #[arg(long = "match", value_name = "EXPR", value_parser = Matching::parse)]
+    matching: Option<Matching>,
     /// The user who may change it, by name or number
     #[arg(long, value_name = "USER", value_parser = users::id)]
     owner: Option<u32>,
     #[command(flatten)]
     policy: PolicyFlags,
-}
-
-fn expression(text: &str) -> Result<String, String> {
-    if values::is_none(text) { Ok(String::new()) } else { text.parse::<Match>().map(|_| text.trim().into()) }
 }
 
 pub fn add(options: &Options) -> Result<(), String> {
@@ -45,8 +41,8 @@ impl Options {
         Ok(VifChange {
             path: self.path.clone(),
             policy,
-            matching: self.matching.clone(),
-            match_program: None,
+            matching: self.matching.as_ref().map(|matching| matching.text.clone()),
+            match_program: self.matching.as_ref().and_then(|matching| matching.program.clone()),
             owner: self.owner,
         })
     }

@@ -57,7 +57,33 @@ fn policy(vif: &Vif) -> String {
         }
     }
     shown.extend(vif.matching.iter().map(|matching| format!("match='{matching}'")));
+    shown.extend(vif.allow.map(|count| format!("allow={}", rules(count))));
+    shown.extend((vif.deny > 0).then(|| format!("deny={}", rules(vif.deny))));
+    let filters = match [&vif.up.filter, &vif.down.filter] {
+        [up, down] if up == down => vec![("", up)],
+        [up, down] => vec![("up.", up), ("down.", down)],
+    };
+    shown.extend(filters.into_iter().filter_map(|(way, text)| Some(format!("{way}filter='{}'", text.as_ref()?))));
+    shown.extend([("up", &vif.up), ("down", &vif.down)].into_iter().filter_map(|(way, lane)| counters(way, lane)));
+    shown.extend(
+        vif.divert.iter().map(|text| if text.is_empty() { "divert=all".into() } else { format!("divert='{text}'") }),
+    );
+    shown.extend((vif.captures > 0).then(|| format!("captures={}", vif.captures)));
     shown.join(" ")
+}
+
+fn rules(count: u32) -> String {
+    match count {
+        0 => "none".into(),
+        1 => "(1 rule)".into(),
+        _ => format!("({count} rules)"),
+    }
+}
+
+/// A filter's scratch words, up to the last that is not zero.
+fn counters(way: &str, lane: &Lane) -> Option<String> {
+    let used = &lane.filter_counters[..=lane.filter_counters.iter().rposition(|&word| word != 0)?];
+    Some(format!("{way}.counters={}", used.iter().map(u32::to_string).collect::<Vec<_>>().join(",")))
 }
 
 fn words(lane: &Lane) -> [(&'static str, String); 12] {
@@ -89,5 +115,15 @@ mod tests {
         assert_eq!(policy(&vif), "");
         (vif.up.priority, vif.down.priority, vif.down.delay_us, vif.matching) = (2, 2, 1500, Some("udp".into()));
         assert_eq!(policy(&vif), "priority=2 delay=none,1.5ms match='udp'");
+    }
+
+    #[test]
+    fn rules_filters_and_their_counters_are_shown() {
+        let lane = Lane { weight: 1, filter: Some("tcp".into()), ..Lane::default() };
+        let mut vif = Vif { up: lane.clone(), down: lane, allow: Some(0), deny: 2, ..Vif::default() };
+        assert_eq!(policy(&vif), "allow=none deny=(2 rules) filter='tcp'");
+        (vif.allow, vif.deny, vif.down.filter, vif.up.filter_counters) = (None, 0, None, vec![0, 7, 0]);
+        (vif.divert, vif.captures) = (Some(String::new()), 1);
+        assert_eq!(policy(&vif), "up.filter='tcp' up.counters=0,7 divert=all captures=1");
     }
 }

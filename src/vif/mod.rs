@@ -2,6 +2,7 @@
 
 mod change;
 mod list;
+mod rules;
 
 use crate::servers;
 use netweir_control::protocol::Request;
@@ -42,6 +43,7 @@ Examples:
         path: String,
     },
     Ls(list::Options),
+    Rules(rules::Options),
     /// Put a guest, a process with its future children, or one socket in a VIF
     #[command(after_help = "Examples:\n  weir vif move 4242 /bulk\n  weir vif move 4242:3 /calls")]
     Move {
@@ -69,6 +71,7 @@ pub fn main(options: &Options) -> Result<(), String> {
         Action::Add(options) => change::add(options),
         Action::Set(options) => change::set(options),
         Action::Ls(options) => list::main(options),
+        Action::Rules(options) => rules::main(options),
         Action::Rm { path } => {
             let (server, path) = servers::locate(path)?;
             servers::change(&server.client, Request::RemoveVif { path })

@@ -56,7 +56,7 @@ impl Client {
         let mut line = serde_json::to_vec(&Envelope { version: VERSION, request })?;
         if line.len() > LONGEST_REQUEST {
             return Err(Error::Refused(format!(
-                "the request has {} bytes, and may have {LONGEST_REQUEST}; use shorter or fewer traces",
+                "the request has {} bytes, and may have {LONGEST_REQUEST}; use shorter or fewer traces and rules",
                 line.len()
             )));
         }

@@ -3,10 +3,11 @@
 //! The client reads it, so the server opens no file on anyone's behalf.
 
 use crate::address::tidy;
+use crate::lists::{self, Entry};
 use crate::policy::LONGEST_TRACE;
 use crate::protocol::{Changed, Request, VifChange};
 use crate::words::{self, WORDS};
-use crate::{Client, Error, Match, Policy, Way, printable, text, values};
+use crate::{Client, Error, Matching, Policy, Way, printable, proxies, text};
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use toml::Spanned;
@@ -59,10 +60,14 @@ impl Config {
         let file = std::path::absolute(&self.file).map_err(|error| failed(&error))?;
         let vifs = self.vifs.iter().map(|(_, vif)| vif.clone()).collect();
         match client.ask::<Changed>(Request::Configure { file, vifs }) {
-            Ok(changed) => Ok(changed.warnings),
+            Ok(changed) => Ok(changed.warnings.into_iter().chain(self.warnings()).collect()),
             Err(Error::Refused(message)) => Err(self.place_by_path(&message).unwrap_or_else(|| failed(&message))),
             Err(error) => Err(failed(&error)),
         }
+    }
+
+    fn warnings(&self) -> impl Iterator<Item = String> {
+        self.vifs.iter().filter_map(|(_, vif)| Some(format!("{}: {}", vif.path, proxies::warning(&vif.policy)?)))
     }
 
     fn place_by_path(&self, message: &str) -> Option<String> {
@@ -123,7 +128,7 @@ impl Reader<'_> {
                     }
                 }
                 _ if key.starts_with('/') => return Err((offset, format!("a VIF's table is [vif.{key:?}]"))),
-                _ if WORDS.contains(&key) => {
+                _ if WORDS.contains(&key) || lists::WORDS.contains(&key) => {
                     return Err((offset, format!("{key} belongs to a VIF; put it below a line like [vif.\"/\"]")));
                 }
                 _ => return Err((offset, unknown(key, &["version", "vif"]))),
@@ -135,30 +140,53 @@ impl Reader<'_> {
     fn vif(&mut self, path: String, keys: &DeTable) -> Result<VifChange, Mistake> {
         let mut vif = VifChange { path, ..VifChange::default() };
         let (mut both, mut single) = (Vec::new(), Policy::default());
+        let mut allowed = Vec::new();
         for (offset, key, value) in entries(keys) {
             let wrong = |cause| (value.span().start, format!("{key}: {cause}"));
             match (key, value.get_ref().as_table()) {
                 ("match", _) => {
-                    let text = Some(scalar(value).map_err(wrong)?).filter(|text| !values::is_none(text));
-                    text.as_deref().map(str::parse::<Match>).transpose().map_err(wrong)?;
-                    vif.matching = text;
+                    let Matching { text, program } =
+                        scalar(value).and_then(|text| Matching::parse(&text)).map_err(wrong)?;
+                    (vif.matching, vif.match_program) = (Some(text).filter(|text| !text.is_empty()), program);
                 }
+                ("allow" | "allow-from", _) => {
+                    allowed.extend(self.list(key, value)?);
+                    single.allow = Some(lists::allow(allowed.clone()).map_err(wrong)?);
+                }
+                ("deny", _) => single.deny = Some(lists::rules(self.list(key, value)?).map_err(wrong)?),
                 ("owner", _) => vif.owner = Some(scalar(value).and_then(|user| (self.users)(&user)).map_err(wrong)?),
                 ("up", Some(keys)) => single.up = self.direction(keys, |policy| policy.up)?,
                 ("down", Some(keys)) => single.down = self.direction(keys, |policy| policy.down)?,
                 _ if WORDS.contains(&key) => both.push((key, self.word(key, value).map_err(wrong)?)),
                 ("dir", _) => return Err((offset, "give one direction like `up.delay = \"50ms\"`".into())),
-                _ => return Err((offset, unknown(key, &[&WORDS[..], &["match", "owner"]].concat()))),
+                _ => return Err((offset, unknown(key, &[&WORDS[..], &lists::WORDS, &["match", "owner"]].concat()))),
             }
         }
         vif.policy = words::combine(ranked(both).chain([single]));
         Ok(vif)
     }
 
+    /// One string, or an array of them.
+    fn list(&self, key: &str, value: Value) -> Result<Vec<Entry>, Mistake> {
+        let mut entries = Vec::new();
+        for item in value.get_ref().as_array().map_or(std::slice::from_ref(value), |array| array) {
+            let wrong = |cause| (item.span().start, format!("{key}: {cause}"));
+            let text = scalar(item).map_err(wrong)?;
+            match key {
+                "allow-from" => entries.extend(lists::read(&self.directory.join(text)).map_err(wrong)?),
+                _ => entries.push(text.parse().map_err(wrong)?),
+            }
+        }
+        Ok(entries)
+    }
+
     fn direction(&mut self, keys: &DeTable, pick: fn(Policy) -> Way) -> Result<Way, Mistake> {
         let known: Vec<_> = WORDS.into_iter().filter(|word| !["up", "down"].contains(word)).collect();
         let mut parts = Vec::new();
         for (offset, key, value) in entries(keys) {
+            if lists::WORDS.contains(&key) {
+                return Err((offset, format!("{key} holds for both directions; put it in the VIF's own table")));
+            }
             if !known.contains(&key) {
                 return Err((offset, unknown(key, &known)));
             }
@@ -270,7 +298,7 @@ fn distance(one: &str, other: &str) -> usize {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Block;
+    use crate::{Allow, Block};
 
     fn parse(text: &str) -> Result<Config, String> {
         Config::parse(Path::new("c.toml"), text.into(), |user| user.parse().map_err(|_| "no such user".into()))
@@ -303,6 +331,20 @@ mod tests {
         assert_eq!((up.priority, down.priority), (None, Some(-3)));
         assert_eq!((up.delay_us, down.delay_us), (Some(150_000), Some(0)));
         assert_eq!((matching.as_deref(), *owner), (Some("tcp port 80"), Some(1000)));
+    }
+
+    #[test]
+    fn lists_are_strings_or_arrays() {
+        let config = parse(
+            "[vif.'/a']\nallow = ['b.test', 'A.test:443']\nallow-from = '/dev/null'\ndeny = '*:25'\nup.filter = '1,6 0 0 1'
+             [vif.'/b']\nallow = []\nmatch = '1,6 0 0 1'",
+        );
+        let [(_, a), (_, b)] = &config.unwrap().vifs[..] else { panic!("two VIFs were declared") };
+        let rules = |text: &str| text.split_whitespace().map(|rule| rule.parse().unwrap()).collect::<Vec<_>>();
+        assert_eq!(a.policy.allow, Some(Allow::Only(rules("a.test:443 b.test"))));
+        assert_eq!(a.policy.deny, Some(rules("*:25")));
+        assert!(a.policy.up.filter.is_some() && a.policy.down.filter.is_none());
+        assert_eq!((&b.policy.allow, &b.match_program), (&Some(Allow::Only(Vec::new())), &Some(vec![(6, 0, 0, 1)])));
     }
 
     #[test]
@@ -345,6 +387,10 @@ mod tests {
             ("[vif.'/a']\ntrace = 'no such file'", "2:9", "cannot read the trace"),
             ("[vif.'/a'.up]\ndelay = '1ms,2ms'", "2:9", "one value"),
             ("[vif.'/a'.up]\nmatch = 'tcp'", "2:1", "unknown key"),
+            ("[vif.'/a']\nallow = ['a',\n 'http://b']", "3:2", "write b:80"),
+            ("[vif.'/a']\nallow_from = 'x'", "2:1", "did you mean allow-from?"),
+            ("[vif.'/a']\nallow-from = 'no such file'", "2:14", "cannot read the allow-list"),
+            ("[vif.'/a'.up]\ndeny = 'a'", "2:1", "both directions"),
             ("vif = { '/é' = { weight = 0 } }", "1:27", "from 1 to"),
         ] {
             let error = parse(text).err().unwrap();

@@ -4,11 +4,14 @@
 mod address;
 mod client;
 pub mod config;
+mod filters;
+pub mod lists;
 mod matching;
 pub mod policy;
 mod ports;
 pub mod profiles;
 pub mod protocol;
+pub mod proxies;
 mod publish;
 mod rate;
 pub mod registry;
@@ -20,6 +23,7 @@ pub mod words;
 
 pub use address::Address;
 pub use client::{Client, Error};
+pub use filters::Matching;
 pub use matching::{Facts, Match};
 pub use netweir_tree::rules::{self, Rule};
 pub use policy::{Allow, Block, Filter, Policy, Queue, Trace, Way};

@@ -4,11 +4,11 @@
 
 use crate::policy::{HIGHEST_PRIORITY, HIGHEST_WEIGHT};
 use crate::profiles::PROFILES;
-use crate::{Policy, Queue, Rate, Trace, Way, values};
+use crate::{Filter, Policy, Queue, Rate, Trace, Way, values};
 use std::path::Path;
 
 /// A word overrides those before it.
-pub const WORDS: [&str; 16] = [
+pub const WORDS: [&str; 17] = [
     "profile",
     "rate",
     "up",
@@ -25,6 +25,7 @@ pub const WORDS: [&str; 16] = [
     "seed",
     "queue",
     "trace",
+    "filter",
 ];
 
 /// What `background` and `block` mean without a value.
@@ -38,17 +39,23 @@ pub fn parse(word: &str, text: &str, directory: &Path) -> Result<Policy, String>
         "profile" => return profile(text),
         "up" => return Ok(Policy { up: one(text)?, down: Way::default(), ..Policy::default() }),
         "down" => return Ok(Policy { up: Way::default(), down: one(text)?, ..Policy::default() }),
+        // Its commas are its own.
+        "filter" => return one(text).map(both_ways),
         _ => {}
     }
     let is_one_file = word == "trace" && directory.join(text).exists();
     let Some((up, down)) = text.split_once(',').filter(|_| !is_one_file) else {
-        return one(text).map(|way| Policy { up: way.clone(), down: way, ..Policy::default() });
+        return one(text).map(both_ways);
     };
     let has_unit = !["weight", "priority", "seed", "trace"].contains(&word);
     if has_unit && up.ends_with(|c: char| c.is_ascii_digit()) && down.starts_with(|c: char| c.is_ascii_digit()) {
         return Err(format!("a comma separates UP,DOWN; write {up}.{down} for a fraction, or give each its unit"));
     }
     Ok(Policy { up: one(up.trim())?, down: one(down.trim())?, ..Policy::default() })
+}
+
+fn both_ways(way: Way) -> Policy {
+    Policy { up: way.clone(), down: way, ..Policy::default() }
 }
 
 fn profile(name: &str) -> Result<Policy, String> {
@@ -76,6 +83,7 @@ fn one_way(word: &str, text: &str, directory: &Path) -> Result<Way, String> {
         "trace" if values::is_none(text) => way.trace = Some(Trace::default()),
         "trace" if text.is_empty() => return Err("name a trace file, or none".into()),
         "trace" => way.trace = Some(Trace::read(&directory.join(text))?),
+        "filter" => way.filter = Some(Filter::parse(text)?),
         _ => return Err(format!("{word} is not a word of policy")),
     }
     Ok(way)
