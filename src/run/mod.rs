@@ -2,8 +2,10 @@
 //! until it ends.
 
 mod hints;
+mod learn;
 mod options;
 mod placement;
+mod proxy;
 mod report;
 mod stand_in;
 mod witness;
@@ -11,7 +13,8 @@ mod witness;
 pub use options::Options;
 
 use crate::output;
-use netweir_control::protocol::Request;
+use netweir_control::Policy;
+use netweir_control::protocol::{Request, Traffic};
 use netweir_server::Arrival;
 use netweir_server::guests::command::{Held, describe};
 use netweir_sys::process::{self, Status};
@@ -19,12 +22,17 @@ use netweir_sys::signal::{self, Set};
 use netweir_sys::{Errno, inherited};
 use placement::Placement;
 use std::ffi::OsString;
+use std::mem::take;
 use std::time::Instant;
+
+/// Under `--fail-on-refusal`.
+const REFUSED: u8 = 123;
 
 pub fn main(options: Options) -> Result<u8, String> {
     let (mut settings, mut policy) = (options.settings()?, options.policy.policy()?);
     netweir_server::guests::check_uplink(&settings.uplink)?;
     let report = options.report.as_deref().map(report::Destination::check).transpose()?;
+    let learnt = options.learn.as_deref().map(learn::Destination::check).transpose()?;
     let shared = match options.vif.as_deref().map(placement::find).transpose()? {
         Some(Placement::Shared(client, path)) => Some((client, path)),
         Some(Placement::Inside(..)) if !settings.loopback.is_empty() => {
@@ -34,8 +42,10 @@ pub fn main(options: Options) -> Result<u8, String> {
             );
         }
         Some(Placement::Inside(client, path)) => {
-            let vif = placement::enter(&client, &settings.name, path, std::mem::take(&mut policy))?;
-            if !options.needs_a_guest() {
+            // Lists stay with a guest of our own: only that closes the outer guest's loopback, and tells us of refusals.
+            let ways = Policy { up: take(&mut policy.up), down: take(&mut policy.down), ..Policy::default() };
+            let vif = placement::enter(&client, &settings.name, path, ways)?;
+            if !options.needs_a_guest() && policy.is_empty() {
                 inherited::restore();
                 return Ok(u8::try_from(become_command(&options.command, &vif)).unwrap_or(crate::FAILURE));
             }
@@ -47,19 +57,27 @@ pub fn main(options: Options) -> Result<u8, String> {
     // From here signals wait, to be passed on once there is a command.
     let callers_mask = Set::ALL.block_only();
     signal::ignore(libc::SIGCHLD, false);
+    let has_proxy = settings.proxy.is_some();
     let run = |vif: &str| {
+        if has_proxy {
+            proxy::hide_variables();
+        }
         inherited::restore();
         callers_mask.block_only();
         become_command(&options.command, vif)
     };
     let (held, descriptors) = Held::spawn(&mut settings, run).map_err(|refusal| refusal.explain())?;
-    let limited = !policy.is_empty() || options.vif.is_some() || settings.uplink.is_pinned();
+    let limited =
+        !policy.is_empty() || options.vif.is_some() || settings.uplink.is_pinned() || has_proxy || settings.learn;
     let guest = Arrival { settings: settings.clone(), policy, descriptors };
     let server = match shared {
         Some((client, path)) => netweir_server::join(client, &path, guest)?,
         None => netweir_server::start(&options::private_server(&settings), guest)?,
     };
     let guest = Some(server.joined.guest.id);
+    if (settings.learn || has_proxy) && server.joined.revision < 1 {
+        return Err("the server is too old for --learn and --proxy; run `weir upgrade`".into());
+    }
     for &ports in &options.publish {
         if let Err(error) = server.client.ask::<()>(Request::Publish { ports, guest }) {
             drop(held);
@@ -82,11 +100,17 @@ pub fn main(options: Options) -> Result<u8, String> {
     };
     hints::after(&options.command[0], exit, took, limited, &server);
     hints::unimpaired(&settings, exit, &server);
-    if options.summary || report.is_some() {
-        report::deliver(&server, exit, options.summary, report)?;
-    }
+    let traffic = if options.needs_traffic() { report::gather(&server, exit)? } else { Traffic::default() };
+    stand_in::print_notices(&server);
+    // A command that could not be run has shown nothing, and must not cost an earlier list.
+    let learnt = learnt.filter(|_| !(matches!(exit, 126 | 127) && traffic.needs.is_empty()));
+    let written = learnt.map_or(Ok(()), |file| file.write(&settings.name, &traffic));
+    report::deliver(&traffic, exit, options.summary, report).and(written)?;
     if let Status::Killed(number) = status {
         stand_in::die_of(number);
+    }
+    if options.fail_on_refusal && exit == 0 && traffic.refusals.iter().any(|refusal| refusal.fails) {
+        return Ok(REFUSED);
     }
     Ok(u8::try_from(exit).unwrap_or(crate::FAILURE))
 }

@@ -13,16 +13,29 @@ const LONGEST_NAME: usize = 64;
 #[command(args_override_self = true)]
 #[command(after_help = "\
 Rates: 5mbit, 5Mbps and 1.5gbit are bits; 500kB/s and 2MiB/s are bytes.
-Exit status: the command's; 125 if weir failed, 126 if the command cannot be run, 127 if it was not found.
+Exit status: the command's; 125 if weir failed, 126 if the command cannot be run, 127 if it was not found;
+123 under --fail-on-refusal.
 
 Examples:
   weir run --rate 8mbit -- curl -O https://example.org/big.iso
+  weir run --allow pypi.org --allow files.pythonhosted.org -- pip install numpy
   weir run --profile 3g --loopback all -- make test
   weir run --vif /bulk --weight 2 -- rsync -a photos backup:
   weir run -p 8080:80 --summary -- python3 -m http.server 80")]
 pub struct Options {
     #[command(flatten)]
     pub policy: PolicyFlags,
+
+    /// At exit, write the allow-list that the command needed, for --allow-from; it refuses nothing by itself
+    #[arg(long, value_name = "FILE", help_heading = "Firewall")]
+    pub learn: Option<PathBuf>,
+    /// Exit with 123 if the command succeeded but an allow-list refused something
+    #[arg(long, help_heading = "Firewall")]
+    pub fail_on_refusal: bool,
+    // It is read later, since clap would repeat a wrong value with its password.
+    /// All TCP leaves through this http:// or socks5:// proxy, after the rules, or fails; env takes https_proxy's
+    #[arg(long, value_name = "URL|env", help_heading = "Firewall")]
+    proxy: Option<String>,
 
     /// Join the shared server in this VIF; a policy then makes a child of it for this command
     #[arg(long, value_name = "PATH", help_heading = "Guest")]
@@ -93,8 +106,9 @@ impl Options {
         };
         Ok(Settings {
             name: self.name.clone().unwrap_or_else(|| default_name(&self.command[0])),
-
+            proxy: self.proxy.as_deref().map(|text| super::proxy::settle(text, &uplink)).transpose()?,
             uplink,
+            learn: self.learn.is_some(),
             loopback: self.loopback.clone().unwrap_or_default(),
             pids: self.pids,
             disabled: variable("WEIR_DISABLE")
@@ -112,9 +126,14 @@ impl Options {
         pinned
             || self.loopback.is_some()
             || self.pids
-            || self.summary
-            || self.report.is_some()
+            || self.proxy.is_some()
+            || self.needs_traffic()
             || !self.publish.is_empty()
+    }
+
+    /// Whether something depends on what the command did on the network.
+    pub fn needs_traffic(&self) -> bool {
+        self.summary || self.report.is_some() || self.learn.is_some() || self.fail_on_refusal
     }
 }
 

@@ -1,6 +1,7 @@
 //! `--summary` and `--report`.
 
 use crate::output;
+use netweir_control::Rule;
 use netweir_control::protocol::{Host, Refusal, Request, Traffic};
 use netweir_server::Running;
 use netweir_server::guests::command::describe;
@@ -26,6 +27,10 @@ fn failed(path: &Path, error: std::io::Error) -> String {
     format!("cannot write the report {}: {}; name a file that you can write", path.display(), describe(error))
 }
 
+pub fn is_a_descriptor(path: &Path) -> bool {
+    path.starts_with("/dev/fd") || path.starts_with("/proc/self/fd") || path.to_string_lossy().starts_with("/dev/std")
+}
+
 impl Destination {
     pub fn check(path: &Path) -> Result<Destination, String> {
         if path == Path::new("-") {
@@ -39,7 +44,7 @@ impl Destination {
     fn write(mut self, text: &str) -> Result<(), String> {
         self.created = false;
         // A stream, such as /dev/stderr, keeps what the command wrote to it.
-        if !self.path.starts_with("/dev/fd") && !self.path.to_string_lossy().starts_with("/dev/std") {
+        if !is_a_descriptor(&self.path) {
             let _ = self.file.set_len(0);
         }
         let written = match self.file.metadata() {
@@ -61,20 +66,24 @@ impl Drop for Destination {
     }
 }
 
-pub fn deliver(server: &Running, exit: i32, summary: bool, report: Option<Destination>) -> Result<(), String> {
+/// All that the command did, once its last bytes have left.
+pub fn gather(server: &Running, exit: i32) -> Result<Traffic, String> {
     let started = Instant::now();
-    let traffic = loop {
+    loop {
         let traffic: Traffic = server
             .client
             .ask(Request::Traffic { guest: Some(server.joined.guest.id) })
             .map_err(|error| format!("cannot report on the command, which exited with {exit}: {error}"))?;
         if !traffic.draining || started.elapsed() > PATIENCE {
-            break traffic;
+            return Ok(traffic);
         }
         std::thread::sleep((started.elapsed() / 4).clamp(Duration::from_millis(1), Duration::from_millis(100)));
-    };
+    }
+}
+
+pub fn deliver(traffic: &Traffic, exit: i32, summary: bool, report: Option<Destination>) -> Result<(), String> {
     if summary {
-        let _ = std::io::stderr().write_all(summarise(&traffic).as_bytes());
+        let _ = std::io::stderr().write_all(summarise(traffic).as_bytes());
     }
     let Traffic { hosts, refusals, draining, .. } = traffic;
     let json = serde_json::json!({ "version": FORMAT_VERSION, "exit": exit, "hosts": hosts, "refusals": refusals, "draining": draining });
@@ -105,16 +114,20 @@ fn summarise(traffic: &Traffic) -> String {
         let row = |refusal: &Refusal| {
             vec![
                 refusal.host.clone(),
-                refusal.port.to_string(),
-                refusal.protocol.to_string(),
+                if refusal.lookup { "-".into() } else { refusal.port.to_string() },
+                if refusal.lookup { "lookup".into() } else { refusal.protocol.to_string() },
                 refusal.reason.clone(),
                 refusal.count.to_string(),
+                refusal.rule.as_ref().filter(|_| refusal.fails).map(Rule::to_string).unwrap_or_default(),
             ]
         };
         text += &output::table(
-            &["REFUSED", ">PORT", "PROTOCOL", "REASON", ">COUNT"],
+            &["REFUSED", ">PORT", "PROTOCOL", "REASON", ">COUNT", "ALLOW"],
             traffic.refusals.iter().take(LONGEST_SUMMARY).map(row),
         );
+    }
+    if traffic.refusals.len() > LONGEST_SUMMARY {
+        text += &format!("and {} more, which --report lists\n", traffic.refusals.len() - LONGEST_SUMMARY);
     }
     text
 }

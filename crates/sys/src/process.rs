@@ -101,6 +101,12 @@ pub fn exec(command: &[impl AsRef<OsStr>], variable: (&str, &str)) -> Errno {
     with_pointers(command, |words| unsafe { libc::execvp(words[0], words.as_ptr()) }.into())
 }
 
+/// Takes a variable out of the environment, before [`exec`].
+pub fn remove_variable(name: impl AsRef<OsStr>) {
+    // SAFETY: one thread, so nobody is reading the environment.
+    unsafe { std::env::remove_var(name) };
+}
+
 /// Becomes the program in an open file, with an empty environment. Returns only on failure.
 pub fn exec_file(program: Fd, arguments: &[&str]) -> Errno {
     let environment = [std::ptr::null::<libc::c_char>()];
