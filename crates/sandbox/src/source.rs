@@ -116,7 +116,7 @@ mod tests {
             ("inbound", "inbound"),
             (&"(".repeat(40_000), "may have 256 in 32768"),
             (&("port 1 or ".repeat(256) + "tcp"), "has 257 terms"),
-            (&("port 1 or ".repeat(180) + "tcp"), "may have 4096"),
+            (&("port 1 or ".repeat(90) + "tcp"), "may have 4096"),
         ] {
             let error = parse(text).unwrap_err();
             assert!(error.contains(cause), "{text:.40}: {error}");
