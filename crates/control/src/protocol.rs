@@ -24,6 +24,7 @@ pub struct Envelope {
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "request", rename_all = "snake_case")]
+#[allow(clippy::large_enum_variant, reason = "one is made for each call, and boxing would change the type")]
 pub enum Request {
     /// Gives a [`Server`].
     Status,

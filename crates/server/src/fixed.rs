@@ -28,6 +28,8 @@ pub const POLICY: Fd = Fd(17);
 /// Eventfds: the policy has changed, and the worker has something for the controller.
 pub const WORKER_BELL: Fd = Fd(18);
 pub const CONTROLLER_BELL: Fd = Fd(19);
+/// Rules and compiled filters, where the policy says.
+pub const POOL: Fd = Fd(20);
 
 /// In the controller's table only: the binary to upgrade to.
 pub const NEW_BINARY: Fd = Fd(32);

@@ -3,8 +3,10 @@
 
 mod controller;
 mod fixed;
+mod guards;
 pub mod guests;
 pub mod keeper;
+mod migration;
 mod netlink;
 mod orders;
 mod policy;

@@ -4,7 +4,7 @@
 //! carries it out again: every order must be safe to repeat.
 
 use crate::fixed;
-use crate::state::GuestId;
+use crate::state::{GuestId, Subject};
 use netweir_control::Transport;
 use netweir_sys::{Errno, Fd, passing};
 use serde::{Deserialize, Serialize};
@@ -51,6 +51,10 @@ pub enum Order {
     Lend(GuestId),
     Sort(Vec<Sorted>),
     Kill(Vec<FlowRef>),
+    /// Comes with a ring and a socket; for a diversion, with two rings.
+    OpenOutlet(Subject),
+    /// Ends the diversion of the VIF with this row.
+    CloseDiversion(u32),
     Stop,
     /// Gives the socket a twin on the host. Port zero lets the host choose.
     Bind(GuestSocket),

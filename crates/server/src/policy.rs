@@ -3,11 +3,12 @@
 //! Plain data without pointers, under the state's version. Only the controller writes it,
 //! a row at a time, and the worker follows a log of the rows that changed.
 
+use crate::guards::Guards;
 use crate::state::{GuestId, MOST_GUESTS, MOST_VIFS, Table};
-use netweir_control::Settings;
+use netweir_control::{Proxy, ServerSettings, Settings};
 use netweir_flow::Flag;
 use netweir_sys::Fd;
-use netweir_tree::{Shape, Span, VifId};
+use netweir_tree::{DEEPEST, Shape, Span, VifId};
 use std::cell::Cell;
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicU32, AtomicU64};
@@ -36,12 +37,23 @@ pub struct Policies {
     pub vifs: Table<Row<VifTerms>, MOST_VIFS>,
     /// Milliseconds since each trace's start.
     pub traces: [Cell<u32>; TRACE_LINES],
+
+    // Since version 2.
+    /// Where the host's [`Resolution`](crate::guards::Resolution) is, once anything has needed it.
+    pub resolution: Row<Span>,
+    /// The names of processes whose packets are captured, each in the row that its pid picks.
+    commands: [Row<Command>; 4096],
+    /// Has the rows of `vifs`, as far as any was ever guarded.
+    pub guards: Table<Row<Guards>, MOST_VIFS>,
+    /// Each guest's whole [`Proxy`], as JSON, if its settings have one.
+    proxies: [Cell<Text<{ Proxy::LONGEST }>>; MOST_GUESTS],
 }
 
 /// What the log says has changed.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Change {
     Vif(VifId),
+    /// Also the host's resolution.
     Guests,
     Everything,
 }
@@ -87,12 +99,78 @@ impl Policies {
     }
 
     pub fn settings_of(&self, guest: GuestId) -> Settings {
-        serde_json::from_slice(self.settings[guest.0 as usize].get().bytes()).unwrap_or_default()
+        let mut settings: Settings =
+            serde_json::from_slice(self.settings[guest.0 as usize].get().bytes()).unwrap_or_default();
+        if settings.proxy.is_some() {
+            settings.proxy =
+                serde_json::from_slice(self.proxies[guest.0 as usize].get().bytes()).ok().or(settings.proxy);
+        }
+        settings
+    }
+
+    /// `None` if they are too long.
+    pub fn store_settings(&self, guest: GuestId, settings: &Settings) -> Option<()> {
+        let mut short = settings.clone();
+        if let Some(proxy) = &mut short.proxy {
+            self.proxies[guest.0 as usize].set(Text::new(serde_json::to_vec(proxy).ok()?)?);
+            (proxy.credentials, proxy.direct) = Default::default();
+        }
+        self.settings[guest.0 as usize].set(Text::new(serde_json::to_vec(&short).ok()?)?);
+        Some(())
+    }
+
+    /// Those of the VIF with this row and serial number.
+    pub fn guards_of(&self, vif: VifId, serial: u32) -> Guards {
+        let row = (vif.0 < self.guards.used()).then(|| self.guards[vif.0].get());
+        row.filter(|guards| guards.serial == serial && serial != 0).unwrap_or(Guards { serial, ..Guards::default() })
+    }
+
+    /// Zeroes if it is not known.
+    pub fn command_of(&self, pid: i32) -> [u8; 16] {
+        Some(self.command_row(pid).get()).filter(|known| known.pid == pid).map_or([0; 16], |known| known.name)
+    }
+
+    pub fn note_command(&self, pid: i32, name: [u8; 16]) {
+        self.command_row(pid).set(Command { pid, name });
+    }
+
+    fn command_row(&self, pid: i32) -> &Row<Command> {
+        &self.commands[pid.unsigned_abs() as usize % self.commands.len()]
+    }
+
+    /// A VIF, then each of its ancestors.
+    pub fn ancestry(&self, vif: VifId) -> impl Iterator<Item = (VifId, VifTerms)> {
+        let row = |vif: VifId| (vif, self.vifs[vif.0].get());
+        let up = move |(vif, terms): &(VifId, VifTerms)| (*vif != VifId::ROOT).then(|| row(terms.parent));
+        std::iter::successors(Some(row(vif)), up).take(DEEPEST)
+    }
+
+    pub fn path(&self, vif: VifId) -> String {
+        path_of(self.ancestry(vif).map(|(_, terms)| terms))
     }
 
     pub fn trace(&self, span: Span) -> &[Cell<u32>] {
         self.traces.get(span.range()).unwrap_or_default()
     }
+}
+
+/// A path as listings spell it.
+pub fn spell(server: &ServerSettings, path: &str) -> String {
+    if server.shared { path.into() } else { format!("{}:{path}", server.name) }
+}
+
+/// From a VIF and its ancestors.
+pub fn path_of(ancestry: impl Iterator<Item = VifTerms>) -> String {
+    let named = ancestry.map(|terms| terms.name).filter(|name| !name.is_empty());
+    let path = named.fold(String::new(), |path, name| format!("/{}{path}", name.as_str()));
+    if path.is_empty() { "/".into() } else { path }
+}
+
+#[derive(Clone, Copy, FromBytes)]
+#[repr(C)]
+struct Command {
+    pid: i32,
+    name: [u8; 16],
 }
 
 /// A value that changes as a whole, whenever its writer dies and whenever it is read.
@@ -123,7 +201,7 @@ impl<T: Copy> Row<T> {
 }
 
 /// Padded with zeroes.
-#[derive(Clone, Copy, PartialEq, Eq, FromBytes)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash, FromBytes)]
 #[repr(transparent)]
 pub struct Text<const SIZE: usize>([u8; SIZE]);
 

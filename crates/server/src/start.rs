@@ -161,6 +161,7 @@ fn fill_table(settings: &ServerSettings, mut table: Vec<(Fd, OwnedFd)>) -> Resul
         (fixed::STATE, new_state()?),
         (fixed::POLICY, mapping::create::<Policies>("weir-policy")?),
         (fixed::ROSTER, mapping::create::<Roster>("weir-roster")?),
+        (fixed::POOL, crate::guards::new_pool()?),
         (fixed::SETTINGS, sealed(settings)?),
         (fixed::EPOLL, epoll::create(epoll::CreateFlags::empty())?),
         (fixed::SIGNALS, rustix::io::dup(signals)?),

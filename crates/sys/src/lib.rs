@@ -35,3 +35,9 @@ pub fn now() -> u64 {
     let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
+
+/// What is left until a time on that clock, for `poll`.
+pub fn time_until(time: u64) -> rustix::time::Timespec {
+    let left = time.saturating_sub(now());
+    rustix::time::Timespec { tv_sec: (left / 1_000_000_000) as _, tv_nsec: (left % 1_000_000_000) as _ }
+}

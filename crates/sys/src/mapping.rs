@@ -13,6 +13,11 @@ pub fn create<T>(name: &str) -> Result<OwnedFd> {
     Ok(file)
 }
 
+/// Adds zeroes to a file that was made for an earlier, smaller `T`.
+pub fn grow<T>(file: Fd) -> Result<()> {
+    rustix::fs::ftruncate(file, size_of::<T>() as u64)
+}
+
 /// Maps a file from [`create`] for the life of the process.
 ///
 /// `T` must consist of cells or atomics. Each field has one writing process; a

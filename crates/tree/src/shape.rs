@@ -18,7 +18,7 @@ impl Block {
     pub const REFUSE: Block = Block(3);
 }
 
-/// A place in the pool of traces.
+/// A place in a pool: of traces, in lines, or of rules and programs, in bytes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, FromBytes)]
 #[repr(C)]
 pub struct Span {

@@ -124,3 +124,19 @@ pub fn reset(source: u16, destination: u16, sequence: u32) -> Vec<u8> {
     header.rst = true;
     header.to_bytes().to_vec()
 }
+
+/// A SYN without options.
+pub fn syn(source: u16, destination: u16, sequence: u32) -> Vec<u8> {
+    let mut header = etherparse::TcpHeader::new(source, destination, sequence, u16::MAX);
+    header.syn = true;
+    header.to_bytes().to_vec()
+}
+
+/// One message in one frame, however large, with no offload header: as filters and captures see it.
+pub fn whole(ip: &Ip, mut message: Vec<u8>) -> Vec<u8> {
+    seal(ip, &mut message);
+    let mut frame = headers(Device::Link, ip, message.len(), None);
+    frame.drain(..OFFLOAD_HEADER);
+    frame.extend(message);
+    frame
+}

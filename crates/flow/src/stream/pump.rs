@@ -9,8 +9,9 @@ impl Stream {
     ///
     /// With `reminded`, the caller is told again of a source that still has data,
     /// so a short read ends the turn without a call that would find nothing.
-    pub fn pump(&self, kernel: &mut impl Kernel, from: Side, mut budget: usize, reminded: bool) -> Pause {
+    pub fn pump(&self, kernel: &mut impl Kernel, from: Side, budget: usize, reminded: bool) -> Pause {
         let half = self.from(from);
+        let limit = half.taken.get().saturating_add(budget as u64);
         loop {
             if self.flush(kernel, from) == Err(Stop::WouldBlock) {
                 return Pause::Blocked;
@@ -18,6 +19,7 @@ impl Stream {
             if half.is_over() || !half.readable.get() {
                 return Pause::Idle;
             }
+            let budget = usize::try_from(limit.saturating_sub(half.taken.get())).unwrap_or(usize::MAX);
             if budget == 0 {
                 return Pause::Spent;
             }
@@ -31,7 +33,7 @@ impl Stream {
                 Ok(0) => self.reach_end(kernel, from),
                 Ok(size) => {
                     add(&half.taken, size as u64);
-                    budget -= size;
+
                     if reminded && size < most {
                         half.readable.set(false);
                     }

@@ -200,6 +200,7 @@ impl Controller {
         if self.detach_unused() | self.remove_spent_vifs() {
             let _ = self.rearrange(None);
         }
+        self.tidy_pool();
         self.next_tidying = self.attachments().next().map(|_| now() + TIDYING_INTERVAL);
     }
 

@@ -1,16 +1,24 @@
 //! The tree in the policy mapping, with the indexes that find things in it.
 
 use crate::fixed;
+use crate::guards::Guards;
 use crate::policy::{Change, Policies, Tenure, VifTerms};
 use crate::state::MOST_VIFS;
 use netweir_control::{Match, printable};
-use netweir_tree::{DEEPEST, Shape, VifId};
+use netweir_tree::{Shape, Span, VifId};
 use rustc_hash::FxHashMap;
 use std::collections::{BTreeMap, BTreeSet};
 
 const LONGEST_NAME: usize = 64;
 /// Each level may hide a lodging.
 pub const MOST_LEVELS: usize = 32;
+
+/// What takes flows into a VIF.
+pub enum Matcher {
+    Words(Match),
+    /// It judges a flow's first packet.
+    Program(Span),
+}
 
 #[derive(Default)]
 struct Entry {
@@ -20,7 +28,7 @@ struct Entry {
     wished: BTreeMap<String, VifId>,
     children: usize,
     /// The children that take flows, by serial number.
-    matchers: BTreeMap<u32, (VifId, Match)>,
+    matchers: BTreeMap<u32, (VifId, Matcher)>,
     /// By the guest's serial number.
     lodgings: BTreeMap<u32, VifId>,
 }
@@ -33,6 +41,11 @@ pub struct Catalog {
     pub assured: BTreeSet<VifId>,
     /// Those that need packets.
     pub impaired: BTreeSet<VifId>,
+    pub guarded: BTreeMap<VifId, Guards>,
+    /// Places in the pool that rows have given up, and that the worker may still read.
+    pub retired: Vec<Span>,
+    /// And those that rows are about to point to.
+    pub drafted: Vec<Span>,
     /// Those that may go without being removed.
     pub mortal: BTreeSet<VifId>,
     /// How many there are of each owner and maker.
@@ -59,15 +72,8 @@ pub fn names(path: &str) -> Result<Vec<&str>, String> {
 }
 
 pub fn is_name(name: &str) -> bool {
-    let fits = name.chars().all(|c| c.is_alphanumeric() || "._+-@".contains(c));
+    let fits = name.chars().all(netweir_control::is_name_character);
     fits && name.len() <= LONGEST_NAME && !name.starts_with('-') && !["", ".", ".."].contains(&name)
-}
-
-/// From a VIF and its ancestors.
-pub fn path_of(ancestry: impl Iterator<Item = VifTerms>) -> String {
-    let named = ancestry.map(|terms| terms.name).filter(|name| !name.is_empty());
-    let path = named.fold(String::new(), |path, name| format!("/{}{path}", name.as_str()));
-    if path.is_empty() { "/".into() } else { path }
 }
 
 impl Catalog {
@@ -76,8 +82,9 @@ impl Catalog {
             let (serial, owner) = (policies.next_serial(), rustix::process::geteuid().as_raw());
             policies.vifs.push(|row| row.set(VifTerms { serial, owner, ..VifTerms::default() }));
         }
-        let (entries, free, assured, impaired, mortal, counts) = Default::default();
-        let mut catalog = Catalog { policies, entries, free, assured, impaired, mortal, counts };
+        let (entries, free, assured, impaired, guarded, retired, drafted, mortal, counts) = Default::default();
+        let mut catalog =
+            Catalog { policies, entries, free, assured, impaired, guarded, retired, drafted, mortal, counts };
         for vif in (0..policies.vifs.used()).map(VifId) {
             catalog.index(vif, &catalog.terms(vif), true);
         }
@@ -86,6 +93,17 @@ impl Catalog {
 
     pub fn terms(&self, vif: VifId) -> VifTerms {
         self.policies.vifs[vif.0].get()
+    }
+
+    pub fn guards(&self, vif: VifId) -> Guards {
+        self.policies.guards_of(vif, self.terms(vif).serial)
+    }
+
+    /// Before the VIF's own row, which announces both.
+    pub fn write_guards(&mut self, vif: VifId, guards: Guards) {
+        let table = &self.policies.guards;
+        while table.used() <= vif.0 && table.push(|_| {}).is_some() {}
+        table[vif.0].set(guards);
     }
 
     /// Rows that can be written, in order.
@@ -99,9 +117,12 @@ impl Catalog {
         if vif.0 == self.policies.vifs.used() {
             self.policies.vifs.push(|_| {});
         }
+        let before = self.guarded.get(&vif).copied().unwrap_or_default();
         self.index(vif, &self.terms(vif), false);
         self.policies.vifs[vif.0].set(terms);
         self.index(vif, &terms, true);
+        let kept: Vec<_> = self.guards(vif).spans().collect();
+        self.retired.extend(before.spans().filter(|span| span.length != 0 && !kept.contains(span)));
         self.policies.announce(Change::Vif(vif));
         fixed::ring(fixed::WORKER_BELL);
     }
@@ -123,6 +144,12 @@ impl Catalog {
         note(&mut self.assured, terms.shapes.iter().any(|shape| shape.min != 0));
         note(&mut self.impaired, terms.shapes.iter().any(Shape::needs_packets));
         note(&mut self.mortal, terms.maker != 0 || terms.tenure == Tenure::TRANSIENT);
+        let guards = self.policies.guards_of(vif, terms.serial);
+        if present && !guards.is_empty() {
+            self.guarded.insert(vif, guards)
+        } else {
+            self.guarded.remove(&vif)
+        };
         if terms.serial == 0 || vif == VifId::ROOT {
             return;
         }
@@ -139,7 +166,8 @@ impl Catalog {
                 parent.wished.remove(wish)
             };
         }
-        match terms.matching.as_str().parse() {
+        let words = || terms.matching.as_str().parse().map(Matcher::Words);
+        match if guards.matcher.length == 0 { words() } else { Ok(Matcher::Program(guards.matcher)) } {
             Ok(matching) if present && !terms.matching.is_empty() => {
                 parent.matchers.insert(terms.serial, (vif, matching))
             }
@@ -170,9 +198,7 @@ impl Catalog {
 
     /// A VIF, then each of its ancestors.
     pub fn ancestry(&self, vif: VifId) -> impl Iterator<Item = (VifId, VifTerms)> {
-        let up =
-            |(vif, terms): &(VifId, VifTerms)| (*vif != VifId::ROOT).then(|| (terms.parent, self.terms(terms.parent)));
-        std::iter::successors(Some((vif, self.terms(vif))), up).take(DEEPEST)
+        self.policies.ancestry(vif)
     }
 
     pub fn is_within(&self, vif: VifId, top: VifId) -> bool {
@@ -185,7 +211,7 @@ impl Catalog {
     }
 
     pub fn path(&self, vif: VifId) -> String {
-        path_of(self.ancestry(vif).map(|(_, terms)| terms))
+        self.policies.path(vif)
     }
 
     pub fn child(&self, vif: VifId, name: &str) -> Option<VifId> {
@@ -222,13 +248,13 @@ impl Catalog {
     }
 
     /// The children that take some of a VIF's flows, oldest first.
-    pub fn matchers(&self, vif: VifId) -> impl Iterator<Item = &(VifId, Match)> {
+    pub fn matchers(&self, vif: VifId) -> impl Iterator<Item = &(VifId, Matcher)> {
         self.entries.get(&vif).into_iter().flat_map(|entry| entry.matchers.values())
     }
 
     /// Where a flow of a guest belongs that starts out in `base`. The matches of the VIF that
     /// the guest was given come before all that the guest has made itself.
-    pub fn sort(&self, base: VifId, guest: u32, accepts: impl Fn(&Match) -> bool) -> VifId {
+    pub fn sort(&self, base: VifId, guest: u32, accepts: impl Fn(&Matcher) -> bool) -> VifId {
         let taker = |vif: &VifId| self.matchers(*vif).find(|(_, matching)| accepts(matching)).map(|(vif, _)| *vif);
         let anchor = self.anchor(base, guest);
         let own = || if base == anchor { self.lodging(anchor, guest) } else { Some(base) };

@@ -7,9 +7,10 @@ use super::Controller;
 use super::draft::Draft;
 use super::rights::Caller;
 use super::shapes::starts_afresh;
+use crate::guards::Guards;
 use crate::policy::{Tenure, Text, VifTerms};
 use netweir_control::protocol::{Changed, VifChange};
-use netweir_tree::{Shape, VifId};
+use netweir_tree::{Shape, Span, VifId};
 use std::collections::{BTreeSet, HashMap};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -17,6 +18,11 @@ use std::path::Path;
 fn cleared(terms: VifTerms, tenure: Tenure) -> VifTerms {
     let shapes = terms.shapes.map(|old| Shape { seed: old.seed, edition: old.edition, ..Shape::default() });
     VifTerms { shapes, tenure, owner: rustix::process::geteuid().as_raw(), matching: Text::default(), ..terms }
+}
+
+/// A diversion is no part of a configuration.
+fn unguarded(guards: Guards) -> Guards {
+    Guards { serial: guards.serial, diversion: guards.diversion, ..Guards::default() }
 }
 
 impl Controller {
@@ -37,6 +43,7 @@ impl Controller {
             }
             dropped.remove(&vif);
             draft.put(vif, cleared(draft.terms(vif), Tenure::DECLARED));
+            draft.guard(vif, unguarded(draft.guards(vif)));
             draft.change(vif, change).map_err(about)?;
         }
         let implied: BTreeSet<_> = known.into_values().collect();
@@ -44,6 +51,9 @@ impl Controller {
             // A limit stays on those that are still in it, but it takes no new flows and promises nothing.
             let terms = draft.terms(vif);
             let shapes = terms.shapes.map(|shape| Shape { min: 0, ..shape });
+            let guards = draft.guards(vif);
+            let lifted = vif == VifId::ROOT || implied.contains(&vif);
+            draft.guard(vif, if lifted { unguarded(guards) } else { Guards { matcher: Span::default(), ..guards } });
             let terms = match vif {
                 VifId::ROOT => cleared(terms, Tenure::ADDED),
                 _ if implied.contains(&vif) => cleared(terms, Tenure::TRANSIENT),

@@ -1,8 +1,10 @@
 //! Changes to the tree that are checked together before any of them applies.
 
 use super::catalog::Catalog;
+use super::guarding::Armourer;
 use super::rights::Party;
 use super::shapes;
+use crate::guards::Guards;
 use crate::policy::{Policies, TRACE_LINES, Tenure, Text, VifTerms};
 use crate::state::MOST_VIFS;
 use netweir_control::protocol::VifChange;
@@ -17,6 +19,8 @@ pub struct Draft<'a> {
     author: Party,
     vacancies: Box<dyn Iterator<Item = VifId> + 'a>,
     rows: BTreeMap<VifId, VifTerms>,
+    armourer: Armourer<'a>,
+    guards: BTreeMap<VifId, Guards>,
     /// In the order in which they were first touched: parents before their children.
     order: Vec<VifId>,
     /// The traces that it has added to the pool.
@@ -28,13 +32,16 @@ pub struct Draft<'a> {
 /// A draft that has passed.
 pub struct Checked {
     pub rows: Vec<(VifId, VifTerms)>,
+    /// Those that have changed.
+    pub guards: BTreeMap<VifId, Guards>,
     pub warnings: Vec<String>,
 }
 
 impl<'a> Draft<'a> {
-    pub fn new(catalog: &'a Catalog, policies: &'static Policies, author: Party) -> Draft<'a> {
-        let (rows, order, spans, sharing) = Default::default();
-        Draft { catalog, policies, author, vacancies: Box::new(catalog.vacancies()), rows, order, spans, sharing }
+    pub fn new(catalog: &'a Catalog, policies: &'static Policies, armourer: Armourer<'a>, author: Party) -> Draft<'a> {
+        let (rows, guards, order, spans, sharing) = Default::default();
+        let vacancies = Box::new(catalog.vacancies());
+        Draft { catalog, policies, author, vacancies, armourer, guards, rows, order, spans, sharing }
     }
 
     pub fn terms(&self, vif: VifId) -> VifTerms {
@@ -47,6 +54,24 @@ impl<'a> Draft<'a> {
         }
     }
 
+    /// What a VIF has outside this draft.
+    fn standing_guards(&self, vif: VifId) -> Guards {
+        self.policies.guards_of(vif, self.terms(vif).serial)
+    }
+
+    pub fn guards(&self, vif: VifId) -> Guards {
+        self.guards.get(&vif).copied().unwrap_or_else(|| self.standing_guards(vif))
+    }
+
+    pub fn guard(&mut self, vif: VifId, guards: Guards) {
+        self.put(vif, self.terms(vif));
+        if guards == self.standing_guards(vif) {
+            self.guards.remove(&vif)
+        } else {
+            self.guards.insert(vif, guards)
+        };
+    }
+
     pub fn add(&mut self, terms: VifTerms) -> Result<VifId, String> {
         let vif = self.vacancies.next().ok_or(format!("a server has {MOST_VIFS} VIFs at most; remove some"))?;
         self.put(vif, VifTerms { serial: self.policies.next_serial(), ..terms });
@@ -56,9 +81,16 @@ impl<'a> Draft<'a> {
     pub fn change(&mut self, vif: VifId, change: &VifChange) -> Result<(), String> {
         let mut terms = self.terms(vif);
         shapes::apply(&mut terms, &change.policy, &mut |times| self.store(times))?;
-        if let Some(text) = change.matching.as_deref().map(str::trim) {
-            if !text.is_empty() {
+        let (standing, mut guards) = (self.standing_guards(vif), self.guards(vif));
+        self.armourer.apply(&standing, &mut guards, change)?;
+        self.guard(vif, guards);
+        if let Some(mut text) = change.matching.as_deref().map(str::trim) {
+            if guards.matcher.length != 0 {
+                text = if text.is_empty() { "a program" } else { &text[..text.floor_char_boundary(256)] };
+            } else if !text.is_empty() {
                 text.parse::<Match>()?;
+            }
+            if !text.is_empty() {
                 if vif == VifId::ROOT {
                     return Err("the root has all flows already; give the match to a VIF below it".into());
                 }
@@ -115,7 +147,7 @@ impl<'a> Draft<'a> {
     }
 
     pub fn path(&self, vif: VifId) -> String {
-        super::catalog::path_of(self.ancestry(vif))
+        crate::policy::path_of(self.ancestry(vif))
     }
 
     /// An error starts with the path of the VIF at fault.
@@ -125,6 +157,8 @@ impl<'a> Draft<'a> {
             Direction::BOTH.into_iter().try_for_each(|direction| self.check_minimums(direction))?;
         }
         self.check_traces()?;
+        let blame = |error| format!("{}: {error}", self.path(self.order.last().copied().unwrap_or_default()));
+        self.armourer.check(self.author, &self.guards).map_err(blame)?;
         let limited = |terms: VifTerms| terms.shapes.iter().any(|shape| shape.rate != 0);
         let idle = self.sharing.iter().filter(|&&vif| !self.ancestry(vif).skip(1).any(limited));
         let warn = |&vif: &VifId| {
@@ -144,7 +178,7 @@ impl<'a> Draft<'a> {
             }
             (vif, terms)
         };
-        Ok(Checked { rows: self.order.iter().map(row).collect(), warnings })
+        Ok(Checked { rows: self.order.iter().map(row).collect(), guards: self.guards, warnings })
     }
 
     /// Guests and other users must leave room in the pool.

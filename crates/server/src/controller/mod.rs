@@ -9,12 +9,17 @@ mod census;
 mod clients;
 mod configuring;
 mod draft;
+mod guarding;
 mod host_changes;
+mod notes;
+mod outlets;
 mod polling;
 mod requests;
+mod resolution;
 mod rights;
 mod shapes;
 mod sorting;
+mod stocking;
 mod supervisor;
 mod upgrade;
 mod vetting;
@@ -23,6 +28,7 @@ mod vifs;
 mod visitors;
 
 use crate::fixed;
+use crate::guards::Store;
 use crate::keeper::Shared;
 use crate::orders::{self, Order};
 use crate::policy::{Change, Policies};
@@ -32,8 +38,8 @@ use clients::Clients;
 use host_changes::HostChanges;
 use netweir_control::ServerSettings;
 use netweir_sys::{Fd, now};
-use netweir_tree::SECOND;
-use rustix::event::{PollFd, PollFlags, Timespec};
+
+use rustix::event::{PollFd, PollFlags};
 use std::collections::BTreeMap;
 use supervisor::Supervisor;
 use visitors::Visitor;
@@ -45,6 +51,11 @@ struct Controller {
     settings: ServerSettings,
     /// The cookie of the network namespace that the server is in.
     network: u64,
+    store: Store,
+    /// Of the files that the host's resolution was read from.
+    stamps: Option<resolution::Stamps>,
+    /// How many there were when the guests were last arranged.
+    known_outlets: usize,
     catalog: Catalog,
     visitors: BTreeMap<GuestId, Visitor>,
     supervisor: Supervisor,
@@ -59,7 +70,7 @@ pub fn run(shared: Shared) -> Result<(), String> {
     let failed = |errno| format!("cannot start: {errno}");
     let mut clients = Clients::new().map_err(failed)?;
     let bells = [fixed::WORKER_BELL, fixed::CONTROLLER_BELL];
-    let mappings = [fixed::STATE, fixed::POLICY, fixed::ROSTER, fixed::SETTINGS];
+    let mappings = [fixed::STATE, fixed::POLICY, fixed::POOL, fixed::ROSTER, fixed::SETTINGS];
     fixed::keep_only(&[&bells[..], &mappings, &[fixed::CONTROL, fixed::NOTICES, fixed::TO_WORKER]].concat());
     // Keeps the number from being given to anything else.
     fixed::NULL.copy_to(fixed::NEW_BINARY).map_err(failed)?;
@@ -72,6 +83,9 @@ pub fn run(shared: Shared) -> Result<(), String> {
         state: shared.state,
         policies: shared.policies,
         network: fixed::CONTROL.namespace().map_err(failed)?,
+        store: Store::open()?,
+        stamps: None,
+        known_outlets: 0,
         catalog: Catalog::open(shared.policies),
         visitors: BTreeMap::new(),
         supervisor: Supervisor::new(shared.roster, settings.shared),
@@ -82,6 +96,7 @@ pub fn run(shared: Shared) -> Result<(), String> {
     // A predecessor may have died between a change and its announcement.
     controller.announce(Change::Everything);
     controller.restore_visitors().map_err(failed)?;
+    controller.refresh_resolution(false);
     loop {
         if controller.policies.stopping.get() {
             let _ = orders::give(&Order::Stop);
@@ -96,9 +111,7 @@ pub fn run(shared: Shared) -> Result<(), String> {
 /// What each source is ready for.
 fn wait(sources: &[(Fd, PollFlags)], until: Option<u64>) -> Vec<PollFlags> {
     let mut polled: Vec<_> = sources.iter().map(|(fd, flags)| PollFd::new(fd, *flags)).collect();
-    let left = until.map(|time| time.saturating_sub(now()));
-    let left =
-        left.map(|ns| Timespec { tv_sec: (ns / SECOND).cast_signed(), tv_nsec: (ns % SECOND).cast_signed() as _ });
+    let left = until.map(netweir_sys::time_until);
     let _ = rustix::event::poll(&mut polled, left.as_ref());
     polled.iter().map(PollFd::revents).collect()
 }
@@ -116,7 +129,9 @@ impl Controller {
         // Before the next calls: a claim on a port may be replaced by them.
         if !ready[0].is_empty() {
             let _ = fixed::CONTROLLER_BELL.read(&mut [0; 8]);
+            self.refresh_resolution(false);
             self.sort_new_flows();
+            self.follow_outlets();
         }
         for (&(guest, _), flags) in calling.iter().zip(&ready[2..]) {
             match self.visitors.get_mut(&guest) {
@@ -127,6 +142,7 @@ impl Controller {
         }
         host.notice(!ready[1].is_empty());
         if is_due(host.due()) {
+            self.refresh_resolution(false);
             host.follow(|| self.visitors.values_mut().for_each(|visitor| visitor.mirror(self.shared.roster)));
         }
         for (guest, _) in polled.into_iter().filter(|&(_, time)| is_due(Some(time))) {

@@ -12,6 +12,7 @@ use crate::uplinks::unspecified;
 use netweir_control::Publish;
 use netweir_control::protocol::{Envelope, LONGEST_REQUEST, Request, Response, STOPPED, VERSION};
 use netweir_sys::Errno;
+use netweir_tree::VifId;
 use serde::{Deserialize, Serialize};
 use std::os::fd::OwnedFd;
 
@@ -68,9 +69,15 @@ impl Controller {
                 ok(self.describe_tree(caller, below(self, path)?))
             }
             Request::Flows { path } => ok(self.describe_flows(caller, below(self, path)?)),
-            Request::Rules { .. } | Request::Capture { .. } | Request::Divert { .. } | Request::Undivert { .. } => {
-                return Err("unknown request".into());
+            Request::Rules { path } => ok(self.describe_rules(caller, self.find_vif(caller, &path)?)?),
+            Request::Capture { guest: guest @ Some(_), filter, .. } => {
+                ok(self.capture(caller, (VifId::ROOT, Some(self.find_guest(caller, guest)?)), filter, &fds)?)
             }
+            Request::Capture { path, filter, .. } => {
+                ok(self.capture(caller, (self.find_vif(caller, &path)?, None), filter, &fds)?)
+            }
+            Request::Divert { path, filter } => ok(self.divert(caller, self.find_vif(caller, &path)?, filter, &fds)?),
+            Request::Undivert { path } => ok(self.undivert(caller, self.find_vif(caller, &path)?)?),
             Request::Stats => ok(views::stats(self.state, &self.settings)),
             Request::Traffic { guest } => ok(views::traffic(self.state, self.find_guest(caller, guest)?)),
             Request::Log => ok(self.shared.roster.log.entries()),

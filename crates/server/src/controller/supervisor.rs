@@ -97,6 +97,7 @@ impl Supervisor {
         Ok(match (kind, protocol) {
             (kind @ (Kind::Connect | Kind::Send), _) => {
                 let to = if let Kind::Connect = kind { call.address()? } else { None };
+                visitor.name_process(pid);
                 visitor.census.claim(pid, int(call.arguments[0]), socket, ends, to)?;
                 Answer::Continue
             }

@@ -85,7 +85,7 @@ impl Controller {
                     (lane.counters.bytes.get(), lane.counters.packets.get(), lane.counters.drops.get());
                 Lane { bytes, packets, drops, queue_delay_us: lane.queue_delay(now) / MICROSECOND, ..policy }
             });
-            Vif {
+            let described = Vif {
                 path: self.spell(vif),
                 owner: owners.entry(terms.owner).or_insert_with(|| user_name(terms.owner)).clone(),
                 matching: (!terms.matching.is_empty()).then(|| terms.matching.as_str().into()),
@@ -94,7 +94,8 @@ impl Controller {
                 up,
                 down,
                 ..Vif::default()
-            }
+            };
+            self.with_guards(vif, described)
         };
         vifs.into_iter().map(describe).collect()
     }
@@ -223,11 +224,10 @@ pub fn traffic(state: &State, guest: GuestId) -> Traffic {
             fails: false,
         })
     };
-    Traffic {
-        hosts,
-        refusals: rows().filter_map(refusal).collect(),
-        draining,
-        flows: record.flows.get(),
-        ..Traffic::default()
-    }
+    let refusals = rows().filter_map(refusal).collect();
+    super::notes::with_notes(
+        state,
+        serial,
+        Traffic { hosts, refusals, draining, flows: record.flows.get(), ..Traffic::default() },
+    )
 }

@@ -4,6 +4,7 @@ use super::Controller;
 use super::catalog::{self, MOST_LEVELS};
 use super::draft::{Checked, Draft};
 use super::rights::{Caller, Party, owns_the_server};
+use crate::guards::Guards;
 use crate::orders::{self, Order};
 use crate::policy::{Tenure, Text, VifTerms};
 use netweir_control::protocol::{Changed, VifChange};
@@ -20,7 +21,7 @@ impl Controller {
     }
 
     fn prefixed(&self, path: &str) -> String {
-        if self.settings.shared { path.into() } else { format!("{}:{path}", self.settings.name) }
+        crate::policy::spell(&self.settings, path)
     }
 
     pub(super) fn names<'a>(&self, path: &'a str) -> Result<Vec<&'a str>, String> {
@@ -124,7 +125,15 @@ impl Controller {
     }
 
     pub(super) fn draft(&self, caller: Caller) -> Draft<'_> {
-        Draft::new(&self.catalog, self.policies, Party::new(caller.peer().user, self.maker(caller).unwrap_or(0)))
+        self.draft_by(self.party(caller))
+    }
+
+    pub(super) fn draft_by(&self, author: Party) -> Draft<'_> {
+        Draft::new(&self.catalog, self.policies, self.armourer(), author)
+    }
+
+    pub(super) fn party(&self, caller: Caller) -> Party {
+        Party::new(caller.peer().user, self.maker(caller).unwrap_or(0))
     }
 
     fn may_give(&self, caller: Caller, change: &VifChange) -> Result<(), String> {
@@ -152,7 +161,13 @@ impl Controller {
 
     /// Writes the rows, and returns once all that follows from them is in force.
     pub(super) fn commit(&mut self, vif: VifId, checked: Result<Checked, String>) -> Result<Changed, String> {
-        let Checked { rows, warnings } = checked.map_err(|error| self.prefixed(&error))?;
+        let Checked { rows, guards, warnings } = checked.map_err(|error| self.prefixed(&error))?;
+        if guards.values().any(Guards::has_lists) {
+            // No row points to the new guards yet, so their places would count as free.
+            self.catalog.drafted = guards.values().flat_map(Guards::spans).collect();
+            self.refresh_resolution(true);
+            self.catalog.drafted.clear();
+        }
         // A new rate or share holds from the worker's next byte on. These need more than that.
         let deep = |terms: VifTerms| {
             let shapes = terms.shapes.map(|shape| (Shape::needs_packets(&shape), shape.block));
@@ -161,11 +176,20 @@ impl Controller {
         let mut rearranged = false;
         for (vif, terms) in rows {
             rearranged |= deep(self.catalog.terms(vif)) != deep(terms);
+            if let Some(&guards) = guards.get(&vif) {
+                let before = self.catalog.guards(vif);
+                rearranged |= (before.has_gates(), before.matcher) != (guards.has_gates(), guards.matcher);
+                self.catalog.write_guards(vif, guards);
+            }
             self.catalog.write(vif, terms);
         }
         if rearranged {
             self.rearrange(None)?;
+        } else if !guards.is_empty() && !self.visitors.is_empty() {
+            // The flows that are now forbidden have ended by the time that we answer.
+            let _ = orders::give(&Order::Sync);
         }
+        self.tidy_pool();
         Ok(Changed { path: self.spell(vif), warnings: warnings.iter().map(|warning| self.prefixed(warning)).collect() })
     }
 

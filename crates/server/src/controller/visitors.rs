@@ -6,11 +6,12 @@ use super::polling::Polling;
 use super::rights::Caller;
 use super::vetting;
 use crate::fixed;
+use crate::guards::Guards;
 use crate::guests::command::describe;
 use crate::guests::detour;
 use crate::guests::mirror::{self, Plan};
 use crate::orders::{self, Order};
-use crate::policy::{Change, GuestTerms, Policies, Text};
+use crate::policy::{Change, GuestTerms, Policies};
 use crate::roster::Roster;
 use crate::state::{GuestId, Handle, Handles, MOST_GUESTS};
 use netweir_control::protocol::{Joined, VifChange};
@@ -33,6 +34,8 @@ pub struct Visitor {
     pub handles: Handles,
     pub census: Census,
     pub polling: Polling,
+    /// A capture can get some of its packets.
+    pub captured: bool,
     policies: &'static Policies,
     mirrored: Option<Plan>,
 }
@@ -42,7 +45,17 @@ impl Visitor {
         let terms = policies.guests[id.0].get();
         let namespace = rustix::fs::fstat(handles[Handle::GuestNamespace]).map_or(0, |file| file.st_ino);
         let (census, polling) = (Census::new(terms.network, namespace), Polling::default());
-        Visitor { id, settings: policies.settings_of(id), terms, handles, census, polling, policies, mirrored: None }
+        Visitor {
+            id,
+            settings: policies.settings_of(id),
+            terms,
+            handles,
+            census,
+            polling,
+            captured: false,
+            policies,
+            mirrored: None,
+        }
     }
 
     pub fn amend(&mut self, change: impl FnOnce(&mut GuestTerms)) {
@@ -52,6 +65,18 @@ impl Visitor {
             self.policies.guests[self.id.0].set(self.terms);
             self.policies.announce(Change::Guests);
             fixed::ring(fixed::WORKER_BELL);
+        }
+    }
+
+    /// For captures, while the process is still there.
+    pub fn name_process(&self, pid: i32) {
+        if self.captured
+            && pid > 0
+            && let Ok(text) = std::fs::read(format!("/proc/{pid}/comm"))
+        {
+            let mut name = [0; 16];
+            name.iter_mut().zip(text.strip_suffix(b"\n").unwrap_or(&text)).for_each(|(place, byte)| *place = *byte);
+            self.policies.note_command(pid, name);
         }
     }
 
@@ -101,7 +126,7 @@ impl Visitor {
             if self.handles[Handle::LoopbackTap].is_some() { Ok(()) } else { self.open_taps().map_err(describe) };
         let switched = opened.and_then(|()| detour::switch(&self.settings, self.handles, wanted));
         switched.map_err(|why| {
-            format!("cannot impair the TCP of {}: {why}; `weir doctor` may say why", self.settings.name)
+            format!("cannot get at the packets of {}: {why}; `weir doctor` may say why", self.settings.name)
         })?;
         self.amend(|terms| terms.detour = detour);
         Ok(())
@@ -185,8 +210,8 @@ impl Controller {
         }
         self.may_use(caller, vif)?;
         let id = self.vacancy(caller)?;
-        let stored =
-            serde_json::to_vec(&settings).ok().and_then(Text::new).ok_or("the guest's settings are too long")?;
+        self.policies.store_settings(id, &settings).ok_or("the guest's settings are too long; shorten NO_PROXY")?;
+        self.refresh_resolution(settings.learn || settings.proxy.is_some());
 
         let change = VifChange { policy, ..VifChange::default() };
         let (vif, warnings) = match (change.policy.is_empty(), self.settings.shared) {
@@ -198,7 +223,7 @@ impl Controller {
         };
         let first_port =
             || std::fs::read_to_string("/proc/sys/net/ipv4/ip_unprivileged_port_start").ok()?.trim().parse().ok();
-        self.policies.settings[id.0 as usize].set(stored);
+
         self.policies.guests[id.0].set(GuestTerms {
             network,
             serial: self.policies.next_serial(),
@@ -223,7 +248,8 @@ impl Controller {
         visitor.handles = Handles::default().with(Handle::Notices, fds);
         visitor.announce_plan(plan, self.shared.roster);
         self.visitors.insert(id, visitor);
-        let plain = !settings.pids && settings.loopback.is_empty() && self.catalog.impaired.is_empty();
+        let gated = self.catalog.guarded.values().any(Guards::has_gates) || self.outlets().next().is_some();
+        let plain = !settings.pids && settings.loopback.is_empty() && self.catalog.impaired.is_empty() && !gated;
         if !plain || self.catalog.matchers(vif).next().is_some() {
             self.rearrange(None)?;
         }

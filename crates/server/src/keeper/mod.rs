@@ -9,12 +9,12 @@ mod backoff;
 use crate::policy::Policies;
 use crate::roster::{Role, Roster};
 use crate::state::State;
-use crate::{controller, fixed, porter, shelf, worker};
+use crate::{controller, fixed, migration, porter, shelf, worker};
 use backoff::Backoff;
 use netweir_sys::process::{self, Status};
 use netweir_sys::{Fd, mapping, now, signal};
-use netweir_tree::{MILLISECOND, SECOND};
-use rustix::event::{PollFd, PollFlags, Timespec};
+use netweir_tree::MILLISECOND;
+use rustix::event::{PollFd, PollFlags};
 use rustix::fs::{Mode, OFlags};
 use rustix::process::{Pid, PidfdFlags, Resource};
 
@@ -41,13 +41,13 @@ pub(crate) struct Shared {
 
 /// Whether this binary could take over the server whose descriptors it was started with.
 pub fn check() -> Result<&'static str, String> {
-    State::open(fixed::STATE)?;
+    migration::prepare()?;
     fixed::settings().map(|_| COMPATIBLE)
 }
 
 /// Becomes the keeper of the server whose descriptors this process was started with.
 pub fn run(socket: String) -> Result<(), String> {
-    let state = State::open(fixed::STATE)?;
+    let state = migration::open_state()?;
     let roster: &Roster = mapping::map(fixed::ROSTER).map_err(|error| format!("cannot map the roster: {error}"))?;
     let log = &roster.log;
     std::panic::set_hook(Box::new(|panic| {
@@ -124,9 +124,7 @@ impl Keeper {
         loop {
             let next_start = self.start_children();
             self.watch_for_hangs();
-            let wait = next_start.into_iter().chain(self.next_tick).min().map(|time| time.saturating_sub(now()));
-            let wait = wait
-                .map(|ns| Timespec { tv_sec: (ns / SECOND).cast_signed(), tv_nsec: (ns % SECOND).cast_signed() as _ });
+            let wait = next_start.into_iter().chain(self.next_tick).min().map(netweir_sys::time_until);
             let mut sources = [&fixed::SIGNALS, &fixed::DOORBELL].map(|fd| PollFd::new(fd, PollFlags::IN));
             let _ = rustix::event::poll(&mut sources, wait.as_ref());
             let _ = fixed::DOORBELL.read(&mut [0; 8]);

@@ -4,13 +4,18 @@
 //! or to the meaning of a field, needs a new [`VERSION`] and a migration.
 
 mod guest;
+mod outlet;
 mod records;
+mod scrutiny;
 mod table;
 
 pub use guest::{Guest, GuestId, Handle, Handles};
+pub use outlet::{Outlet, Scratch, Subject};
 pub use records::*;
+pub use scrutiny::*;
 pub use table::{Slots, Table};
 
+use crate::policy::Row;
 use netweir_flow::Flag;
 use netweir_sys::Fd;
 use netweir_sys::epoll::Event;
@@ -19,13 +24,15 @@ use std::cell::Cell;
 use zerocopy::FromBytes;
 
 const MAGIC: [u8; 8] = *b"netweir\0";
-/// Covers this mapping, the policy mapping, the roster, the fixed descriptors and the shelf's messages.
-pub const VERSION: u32 = 1;
+/// Covers this mapping, the policy mapping, the pool, the roster, the fixed descriptors and the shelf's messages.
+pub const VERSION: u32 = 2;
 
 pub const MOST_FLOWS: usize = 65536;
 pub const MOST_VIFS: usize = 32768;
 pub const MOST_GUESTS: usize = 256;
-pub const MOST_NAMES: usize = 4096;
+pub const MOST_CONVERSATIONS: usize = 16384;
+pub const MOST_NOTES: usize = 32768;
+pub const MOST_OUTLETS: usize = 64;
 pub const MOST_ADDRESSES: usize = 256;
 pub const PIPES: usize = 64;
 /// Enough of a frame for its IP and TCP headers.
@@ -38,8 +45,7 @@ pub struct State {
     version: Cell<u32>,
     pub journal: Journal,
     pub counters: Counters,
-    /// Once the table of names is full, the row to replace next.
-    pub oldest_name: Cell<u32>,
+    _unused: Cell<u32>,
     /// The inotify instance that reports the guests' closed sockets.
     pub watcher: Cell<Fd>,
 
@@ -48,12 +54,23 @@ pub struct State {
     pub doors: [Door; 256],
     pub flows: Table<Flow, MOST_FLOWS>,
     pub ports: Table<Port, 65536>,
-    pub conversations: Table<Conversation, 16384>,
+    pub conversations: Table<Conversation, MOST_CONVERSATIONS>,
     pub hosts: Table<Host, 65536>,
-    pub names: Table<Name, MOST_NAMES>,
+    pub names_of_version_1: Table<Name, 4096>,
     /// These two have the rows of the policy mapping.
     pub guests: Table<Guest, MOST_GUESTS>,
     pub vifs: [Vif; MOST_VIFS],
+
+    // Since version 2.
+    pub outlets: Table<Outlet, MOST_OUTLETS>,
+    pub names: Table<Name, 65536>,
+    pub notes: Table<Note, MOST_NOTES>,
+    /// By VIF and direction, for its filters.
+    pub scratch: [[Scratch; 2]; MOST_VIFS],
+    /// By conversation.
+    pub openings: [Row<Opening>; MOST_CONVERSATIONS],
+    /// By flow.
+    pub annexes: [Annex; MOST_FLOWS],
 }
 
 /// What the worker is in the middle of. The kernel writes what it hands over straight
@@ -108,20 +125,12 @@ impl State {
         self.version.set(VERSION);
     }
 
-    /// Maps a running server's state, if this binary can read it.
-    pub fn open(file: Fd) -> Result<&'static State, String> {
+    /// `None` for a file that is no state.
+    pub fn version_in(file: Fd) -> Option<u32> {
         let mut header = [0; 12];
         let _ = rustix::io::pread(file, &mut header, 0);
         let [magic @ .., a, b, c, d] = header;
-        match (magic, u32::from_ne_bytes([a, b, c, d])) {
-            (MAGIC, VERSION) => {
-                netweir_sys::mapping::map(file).map_err(|error| format!("cannot map the state: {error}"))
-            }
-            (MAGIC, version) => {
-                Err(format!("the server's state has version {version}, and this binary reads version {VERSION}"))
-            }
-            _ => Err("this is not a server's process; use `weir run`".into()),
-        }
+        (magic == MAGIC).then(|| u32::from_ne_bytes([a, b, c, d]))
     }
 
     /// Those of all live streams and conversations.
@@ -144,12 +153,20 @@ mod tests {
 
     /// If this fails, running servers can no longer be upgraded: see the module's comment.
     #[test]
-    fn version_1_keeps_its_layout() {
+    fn what_version_1_had_keeps_its_place() {
         let rows =
             [size_of::<Flow>(), size_of::<Port>(), size_of::<Conversation>(), size_of::<Host>(), size_of::<Name>()];
-        let whole = [offset_of!(State, version), offset_of!(State, vifs), size_of::<State>(), size_of::<Roster>()];
-        assert_eq!((VERSION, rows), (1, [352, 120, 136, 48, 280]));
-        let policy = [size_of::<VifTerms>(), size_of::<GuestTerms>(), size_of::<Attachment>(), size_of::<Policies>()];
+        let whole =
+            [offset_of!(State, version), offset_of!(State, vifs), offset_of!(State, outlets), size_of::<Roster>()];
+        assert_eq!(rows, [352, 120, 136, 48, 280]);
+        let policy =
+            [size_of::<VifTerms>(), size_of::<GuestTerms>(), size_of::<Attachment>(), offset_of!(Policies, resolution)];
         assert_eq!((whole, policy), ([8, 38_739_920, 46_342_096, 32_928], [728, 40, 24, 82_315_312]));
+    }
+
+    #[test]
+    fn version_2_keeps_its_layout() {
+        let rows = [size_of::<Outlet>(), size_of::<Note>(), size_of::<Annex>(), size_of::<crate::guards::Guards>()];
+        assert_eq!((VERSION, rows, size_of::<State>(), size_of::<Policies>()), (2, [0; 4], 0, 0));
     }
 }

@@ -1,13 +1,14 @@
 //! The rows of the state's tables. In each, one field says whether it is in use, and is
 //! written last.
 
-use super::GuestId;
+use super::{GuestId, Reading, Verdict};
 use crate::uplinks::Pacing;
 use netweir_control::Transport;
 use netweir_flow::stream::{Side, Stream};
 use netweir_flow::{Endpoint, Flag};
 use netweir_sys::Fd;
 use netweir_tree::VifId;
+use netweir_tree::rules::Service;
 use netweir_wire::Device;
 use std::cell::Cell;
 use zerocopy::FromBytes;
@@ -29,6 +30,8 @@ impl Phase {
     pub const REFUSED: Phase = Phase(5);
     /// It waits to be sorted, for a block to be lifted, or for its SYN's delay.
     pub const HELD: Phase = Phase(6);
+    /// The host socket has reached the proxy, which has not yet reached the peer.
+    pub const TUNNELLING: Phase = Phase(7);
 }
 
 /// Whose a flow is, and where in the tree.
@@ -47,6 +50,10 @@ pub struct Berth {
     pub name: Cell<u32>,
     /// Until the controller has chosen its VIF, nothing of it passes.
     pub unsorted: Flag,
+    pub verdict: Cell<Verdict>,
+    /// These two are for streams, whose annex then counts.
+    pub reading: Cell<Reading>,
+    pub tunnelled: Flag,
 }
 
 /// A TCP connection.
@@ -181,6 +188,14 @@ impl Protocol {
     pub const UDP: Protocol = Protocol(1);
     /// Echoes, whose identifier serves as their port.
     pub const PING: Protocol = Protocol(2);
+
+    pub fn service(self) -> Service {
+        match self {
+            Protocol::TCP => Service::Tcp,
+            Protocol::UDP => Service::Udp,
+            _ => Service::Icmp,
+        }
+    }
 
     pub fn transport(self) -> Transport {
         match self {
@@ -354,7 +369,7 @@ pub struct Host {
 #[derive(FromBytes)]
 #[repr(C)]
 pub struct Name {
-    /// The guest's serial number.
+    /// The guest's serial number; zero in a free row.
     pub guest: Cell<u32>,
     pub address: Cell<Endpoint>,
     /// ASCII, padded with zeroes.
@@ -364,6 +379,13 @@ pub struct Name {
 }
 
 impl Name {
+    pub fn copy(&self, other: &Name) {
+        self.guest.set(other.guest.get());
+        self.address.set(other.address.get());
+        self.text.set(other.text.get());
+        self.superseded.set(other.superseded.get());
+    }
+
     pub fn text(&self) -> String {
         String::from_utf8_lossy(&self.text.get()).trim_end_matches('\0').to_owned()
     }

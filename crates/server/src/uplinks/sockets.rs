@@ -2,11 +2,11 @@
 
 use crate::state::Protocol;
 use netweir_control::{Settings, Uplink};
+use netweir_flow::names::DNS_PORT;
 use netweir_sys::datagram::UDP_GRO;
 use netweir_sys::{Errno, Fd, Result};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, SocketAddrV6};
 
-const DNS_PORT: u16 = 53;
 /// Asked for; the host's `rmem_max` and `wmem_max` may give less.
 const DATAGRAM_BUFFER: i32 = 1 << 20;
 

@@ -21,6 +21,8 @@ const ALLOWED: &[libc::c_long] = &[
     libc::SYS_epoll_pwait2,
     libc::SYS_exit,
     libc::SYS_exit_group,
+    libc::SYS_fstat,
+    libc::SYS_fstatfs,
     libc::SYS_getrandom,
     libc::SYS_getsockname,
     libc::SYS_getsockopt,
@@ -53,7 +55,7 @@ const ALLOWED: &[libc::c_long] = &[
 const RESTRICTED: &[(libc::c_long, u8, &[i32])] = &[
     (libc::SYS_socket, 0, &[libc::AF_INET, libc::AF_INET6]),
     (libc::SYS_mmap, 2, &[libc::PROT_READ | libc::PROT_WRITE]),
-    (libc::SYS_fcntl, 1, &[libc::F_GETFD, libc::F_SETPIPE_SZ]),
+    (libc::SYS_fcntl, 1, &[libc::F_GETFD, libc::F_GET_SEALS, libc::F_SETPIPE_SZ]),
     // FIONREAD, SIOCOUTQ, SIOCATMARK and SIOCOUTQNSD.
     (libc::SYS_ioctl, 1, &[0x541b, 0x5411, 0x8905, 0x894b]),
 ];

@@ -4,7 +4,7 @@
 //! flow without it, so when the table is full, an old entry makes way.
 
 use super::Worker;
-use crate::state::{Conversation, GuestId, Protocol, Slots, State};
+use crate::state::{Conversation, GuestId, Protocol, Slots, State, Verdict};
 use netweir_flow::{Endpoint, commit};
 use netweir_sys::{Errno, Result};
 use netweir_tree::{Direction, add};
@@ -187,7 +187,9 @@ impl Worker {
             self.tree[direction].count_drops(talk.vif(), dropped);
         }
         self.discard_parcels(id);
-        let total = self.ledger.row(talk.guest_id(), talk.host_key());
+        // A peer that was refused all along is no host of the guest's.
+        let unmet = talk.bytes() == [0; 2] && [Verdict::REFUSE, Verdict::LOOKUPS].contains(&talk.berth.verdict.get());
+        let total = if unmet { None } else { self.ledger.row(talk.guest_id(), talk.host_key()) };
         commit(&talk.live, 0);
         total.inspect(|total| total.bytes.iter().zip(talk.bytes()).for_each(|(sum, bytes)| add(sum, bytes)));
         let all = &mut self.conversations;

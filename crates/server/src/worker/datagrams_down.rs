@@ -1,6 +1,7 @@
 //! Datagrams, echo replies and ICMP errors from the host's sockets to the guest.
 
 use super::Worker;
+use super::watch::Tag;
 use crate::state::{GuestId, Handle, Layer, Origin, Port, Protocol};
 use netweir_flow::Endpoint;
 use netweir_flow::runs::{self, Datagram};
@@ -8,8 +9,6 @@ use netweir_sys::datagram::{Envelope, Outbox, Received};
 use netweir_sys::epoll;
 use netweir_tree::Direction;
 use netweir_wire::{DEFAULT_TTL, Ip, Packet, UDP, UDP_HEADER, build, icmp};
-
-const DNS_PORT: u16 = 53;
 
 impl Worker {
     pub(super) fn read_datagrams(&mut self, id: u32, flags: u32) {
@@ -45,9 +44,6 @@ impl Worker {
             let Some((_, conversation)) = last else { continue };
             let (ttl, tos) = (message.ttl.unwrap_or(DEFAULT_TTL), message.tos);
             for data in runs::segments(data, message.segment) {
-                if remote.port() == DNS_PORT {
-                    self.ledger.overhear(port.guest_id.get(), data);
-                }
                 datagrams.push(Datagram { conversation, ttl, tos, data });
             }
         }
@@ -81,7 +77,7 @@ impl Worker {
             _ => icmp::Error { kind: error.kind, code: error.code, info: error.info },
         };
         self.report_error(
-            (talk.guest_id(), talk.device()),
+            (Tag::of(&talk.berth), talk.device()),
             relayed,
             error.sender,
             port.protocol.get(),
@@ -142,7 +138,12 @@ impl Worker {
         };
         self.meter.copied(2 * message.len());
         let ip = Ip { source: remote.ip(), destination: guest.ip(), protocol, ttl: datagram.ttl, tos: datagram.tos };
-        self.send_to_guest(talk.guest_id(), talk.device(), &ip, message);
+        self.inject(
+            self.state.guest(talk.guest_id()).fd(Handle::datagrams(talk.device())),
+            talk.device(),
+            &ip,
+            message,
+        );
     }
 }
 

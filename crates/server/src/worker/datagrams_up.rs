@@ -2,6 +2,7 @@
 
 use super::Worker;
 use super::outbound::unreachable;
+use super::watch::Tag;
 use crate::state::{Conversation, GuestId, Handle, Layer, Protocol};
 use netweir_flow::Endpoint;
 use netweir_flow::runs::{self, Datagram};
@@ -99,7 +100,8 @@ impl Worker {
                     self.collect(from, &seen.ip, ends, &seen.data, seen.segment, &mut refused);
                     let ports = &self.guests[whose].settings.loopback;
                     // If so, it has passed the tree already, as an internal datagram.
-                    if ports.contains(seen.source.port()) || ports.contains(seen.destination.port()) {
+                    let counted = ports.contains(seen.source.port()) || ports.contains(seen.destination.port());
+                    if counted && !self.is_watched(whose) {
                         self.transmit(Direction::Up, &refused);
                     } else {
                         self.forward(Direction::Up, &refused);
@@ -111,7 +113,7 @@ impl Worker {
 
     fn collect<'a>(
         &mut self,
-        from @ (whose, device): (GuestId, Device),
+        (whose, device): (GuestId, Device),
         ip: &Ip,
         ends: (Endpoint, Endpoint),
         data: &'a [u8],
@@ -128,7 +130,7 @@ impl Worker {
             })),
             Err(errno) => {
                 self.tree[Direction::Up].count_drops(self.guests[whose].terms.vif, 1);
-                self.report_failure(from, errno, protocol, ends, data);
+                self.report_failure((self.tag(whose), device), errno, protocol, ends, data);
             }
         }
     }
@@ -209,14 +211,20 @@ impl Worker {
             {
                 let ends = (talk.guest.get(), talk.remote.get());
                 self.count_drops(run[0].conversation, Direction::Up, 1);
-                self.report_failure((talk.guest_id(), talk.device()), errno, talk.protocol.get(), ends, single[0].data);
+                self.report_failure(
+                    (Tag::of(&talk.berth), talk.device()),
+                    errno,
+                    talk.protocol.get(),
+                    ends,
+                    single[0].data,
+                );
             }
         }
     }
 
     fn report_failure(
         &mut self,
-        to: (GuestId, Device),
+        to: (Tag, Device),
         errno: Errno,
         protocol: Protocol,
         ends: (Endpoint, Endpoint),
@@ -231,7 +239,7 @@ impl Worker {
     /// Gives the guest an ICMP error about one of its datagrams or pings.
     pub(super) fn report_error(
         &mut self,
-        (whose, device): (GuestId, Device),
+        (tag, device): (Tag, Device),
         error: icmp::Error,
         sender: std::net::IpAddr,
         protocol: Protocol,
@@ -244,7 +252,7 @@ impl Worker {
         };
         let (ip, message) = error.about(sender, &Ip::new(guest.ip(), remote.ip(), number), &original);
         // An error that the host itself raised comes from an address that is the guest's too.
-        let device = if self.state.guest(whose).is_local(ip.source) { Device::Loopback } else { device };
-        self.send_to_guest(whose, device, &ip, message);
+        let device = if self.state.guest(tag.guest).is_local(ip.source) { Device::Loopback } else { device };
+        self.send_to_guest(tag, device, &ip, message);
     }
 }

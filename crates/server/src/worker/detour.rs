@@ -3,13 +3,20 @@
 //! The two kernels still end the connection. We only stand between them, as a link would.
 
 use super::Worker;
+use super::diversions::Route;
+use super::gates::{Gate, Leg};
 use super::parcels::Cargo;
-use crate::state::{GuestId, Handle, Layer};
+use super::watch::Tag;
+use crate::state::{Cause, GuestId, Handle, Layer};
 use netweir_flow::Endpoint;
 use netweir_sys::datagram::{Envelope, Outbox};
-use netweir_tree::{Direction, Framing, VifId};
+use netweir_tree::{Direction, Framing};
 use netweir_wire::detour::Tap;
 use netweir_wire::{Device, Frame, OFFLOAD_HEADER, PASSED_ADDRESS, Segment, cut};
+
+fn device_of(exit: Handle) -> Device {
+    if matches!(exit, Handle::RelayTap | Handle::GuestTap) { Device::Link } else { Device::Loopback }
+}
 
 impl Worker {
     /// Handles one batch, and returns its size.
@@ -32,12 +39,17 @@ impl Worker {
 
     fn link_segment(&mut self, guest: GuestId, tap: Tap, bytes: &[u8], segment: &Segment) {
         let (from, to) = (segment.source.into(), segment.destination.into());
-        let (direction, flow, exit) = match tap {
-            Tap::Relay => (Direction::Up, self.flows.find(guest, from, to), Handle::GuestTap),
-            _ => (Direction::Down, self.flows.find(guest, to, from), Handle::RelayTap),
+        let (direction, tag, exit) = match tap {
+            Tap::Relay => (Direction::Up, self.tag_of_segment(guest, from, to), Handle::GuestTap),
+            _ => (Direction::Down, self.tag_of_segment(guest, to, from), Handle::RelayTap),
         };
-        let vif = flow.map_or(self.guests[guest].terms.vif, |id| self.state.flows[id].vif());
-        self.impair_segment(guest, vif, direction, exit, bytes);
+        self.carry_segment(Leg { tag, direction, after: None }, exit, bytes);
+    }
+
+    /// Whose a connection is, or was.
+    pub(super) fn tag_of_segment(&self, guest: GuestId, own: Endpoint, remote: Endpoint) -> Tag {
+        let live = self.flows.find(guest, own, remote).map(|id| Tag::of(&self.state.flows[id].berth));
+        live.or_else(|| Some(self.lately.get(&(guest, own, remote))?.0)).unwrap_or_else(|| self.tag(guest))
     }
 
     fn loopback_frame(&mut self, guest: GuestId, bytes: &[u8], frame: &Frame, segment: Option<Segment>) {
@@ -51,10 +63,14 @@ impl Worker {
         let ports = &self.guests[guest].settings.loopback;
         match ours.map(|(id, direction)| (&self.state.flows[id], direction)) {
             // The rest of this simultaneous open takes a whole round trip.
-            Some((flow, _)) if opening && !flow.inbound.get() => self.pass_on(guest, Handle::LoopbackDatagrams, bytes),
-            Some((flow, direction)) => {
-                self.impair_segment(guest, flow.vif(), direction, Handle::LoopbackDatagrams, bytes)
+            Some((flow, direction)) if opening && !flow.inbound.get() => {
+                self.deliver_segment(Tag::of(&flow.berth), direction, Handle::LoopbackDatagrams, bytes)
             }
+            Some((flow, direction)) => self.carry_segment(
+                Leg { tag: Tag::of(&flow.berth), direction, after: None },
+                Handle::LoopbackDatagrams,
+                bytes,
+            ),
             None if ports.contains(from.port()) || ports.contains(to.port()) => {
                 self.internal_frame(guest, bytes, frame, Some(segment));
             }
@@ -62,26 +78,59 @@ impl Worker {
         }
     }
 
-    /// Its payload has had its turn as part of a stream, so only the stages are left.
-    pub(super) fn impair_segment(
-        &mut self,
-        guest: GuestId,
-        vif: VifId,
-        direction: Direction,
-        exit: Handle,
-        bytes: &[u8],
-    ) {
-        let path = self.path(vif, direction);
-        if !path.needs_packets {
-            return self.pass_on(guest, exit, bytes);
+    /// Its payload has had its turn as part of a stream, so only the gates and the stages are left.
+    pub(super) fn carry_segment(&mut self, leg: Leg, exit: Handle, bytes: &[u8]) {
+        let Some(chain) = self.packet_chain(leg.tag.vif) else { return self.impair_segment(leg, exit, bytes) };
+        let frame = Frame::parse(bytes);
+        let pieces =
+            frame.filter(|_| !chain.gates.is_empty()).and_then(|frame| cut::into_packets(device_of(exit), &frame));
+        let pieces = pieces.as_ref().map_or(vec![bytes], |pieces| pieces.iter().map(Vec::as_slice).collect());
+        let mut pass = |piece: &&[u8]| self.pass_gates(&chain, leg, Route::Segment(exit), &piece[OFFLOAD_HEADER..]);
+        let gates: Vec<_> = pieces.iter().map(&mut pass).collect();
+        if gates.iter().all(|&gate| gate == Gate::Open) {
+            return self.impair_segment(leg, exit, bytes);
         }
-        let device = if matches!(exit, Handle::RelayTap | Handle::GuestTap) { Device::Link } else { Device::Loopback };
-        let pieces = Frame::parse(bytes).filter(|_| path.fine).and_then(|frame| cut::into_packets(device, &frame));
+        for (piece, _) in pieces.iter().zip(&gates).filter(|(_, gate)| **gate == Gate::Open) {
+            self.impair_segment(leg, exit, piece);
+        }
+        // A client from outside would otherwise wait for a guest that never hears of it.
+        let opening = frame
+            .and_then(|frame| Segment::parse(&frame.packet.ip, frame.packet.payload))
+            .filter(|syn| syn.syn && !syn.ack);
+        if let (Some(syn), [Gate::Filtered(_)], Direction::Down) = (opening, &gates[..], leg.direction)
+            && let Some(id) = self.flows.find(leg.tag.guest, syn.destination.into(), syn.source.into())
+        {
+            self.kill_stream(id);
+        }
+    }
+
+    fn impair_segment(&mut self, Leg { tag, direction, .. }: Leg, exit: Handle, bytes: &[u8]) {
+        let path = self.path(tag.vif, direction);
+        if !path.needs_packets {
+            return self.deliver_segment(tag, direction, exit, bytes);
+        }
+        let pieces =
+            Frame::parse(bytes).filter(|_| path.fine).and_then(|frame| cut::into_packets(device_of(exit), &frame));
         for piece in pieces.unwrap_or_else(|| vec![bytes.to_vec()]) {
             let Some(frame) = Frame::parse(&piece) else { continue };
             let load = Framing::new(frame.packet.ip.source.is_ipv6()).segment(frame.packet.data_size());
-            self.post(guest, vif, direction, load, Cargo::Frame(exit, piece));
+            self.post(tag.guest, tag.vif, direction, load, Cargo::Frame(exit, tag.pid, piece));
         }
+    }
+
+    pub(super) fn deliver_segment(&mut self, tag: Tag, direction: Direction, exit: Handle, bytes: &[u8]) {
+        if direction == Direction::Down
+            && let Some(chain) = self.packet_chain(tag.vif)
+        {
+            let reset = Frame::parse(bytes)
+                .and_then(|frame| Segment::parse(&frame.packet.ip, frame.packet.payload))
+                .filter(|segment| segment.reset);
+            let ended =
+                reset.and_then(|reset| self.lately.get(&(tag.guest, reset.destination.into(), reset.source.into())));
+            let reason = ended.and_then(|(_, cause)| cause).map_or("", Cause::word);
+            self.capture(&chain, tag, direction, reason, &bytes[OFFLOAD_HEADER..]);
+        }
+        self.pass_on(tag.guest, exit, bytes);
     }
 
     /// Sends a frame that was taken aside, so that the filters let it through.

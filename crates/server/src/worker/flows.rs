@@ -128,7 +128,7 @@ impl Worker {
 
     /// Whether its segments pass through us, and so may take long or be lost.
     pub(super) fn is_impaired(&self, flow: &Flow) -> bool {
-        self.paths(flow.vif()).iter().any(|path| path.needs_packets)
+        self.paths(flow.vif()).iter().any(|path| path.needs_packets) || self.packet_chain(flow.vif()).is_some()
     }
 
     /// Makes this the flow that its addresses name.
@@ -189,6 +189,7 @@ impl Worker {
             Phase::REFUSED => self.repeat_refusal(id),
             Phase::OPEN if self.unshelve(id) => {
                 self.check_probe(id);
+                self.read_again(flow);
                 self.advance(id);
             }
             _ => {}
@@ -221,10 +222,12 @@ impl Worker {
                 Phase::DIALING if flow.stream.is_broken() && self.now > flow.since.get() + SWEEP_INTERVAL => {
                     self.reset(id)
                 }
-                Phase::CONNECTING | Phase::HELD if !flow.inbound.get() && self.now > next_syn_overdue(flow) => {
+                Phase::CONNECTING | Phase::TUNNELLING | Phase::HELD
+                    if !flow.inbound.get() && self.now > next_syn_overdue(flow) =>
+                {
                     self.reset(id)
                 }
-                Phase::CONNECTING | Phase::DIALING | Phase::HELD => self.sweep_soon(),
+                Phase::CONNECTING | Phase::TUNNELLING | Phase::DIALING | Phase::HELD => self.sweep_soon(),
                 _ => {}
             }
         }
@@ -276,12 +279,13 @@ impl Worker {
     pub(super) fn reset(&mut self, id: u32) {
         let flow = self.take_in_hand(id);
         for side in Side::BOTH {
-            flow.stream.from(side).abandon_pipe(&mut self.splicer(flow));
+            flow.stream.from(side).abandon_pipe(&mut self.splicer(id));
         }
         if flow.on_shelf.get() {
             let _ = self.supply.ask_shelf(shelf::DROP, id, &[]);
         }
         self.supply.away -= usize::from(flow.is_away());
+        self.remember_end(flow);
         let opened = flow.phase.get() == Phase::OPEN;
         let total = opened.then(|| self.ledger.row(flow.guest_id(), flow.host_key())).flatten();
         // From here a successor would close the sockets, as belonging to nobody.

@@ -11,7 +11,9 @@ use netweir_flow::backlog::Backlog;
 use netweir_flow::commit;
 use netweir_flow::reassembly::Reassembly;
 use netweir_flow::refusals::Refusals;
+use netweir_flow::search::Searches;
 use netweir_sys::{Errno, Fd, Result, epoll};
+use netweir_tree::rules::RuleSet;
 use netweir_tree::{Block, Direction, SECOND, add};
 use netweir_wire::Device;
 use netweir_wire::detour::Tap;
@@ -33,6 +35,9 @@ pub struct Served {
     pub blanks: FxHashMap<Blank, (Vec<Fd>, u32)>,
     pub reassembly: Reassembly,
     pub refusals: Refusals,
+    pub searches: Searches,
+    /// The rule set of the hosts that are reached without the proxy.
+    pub direct: Vec<u8>,
     pub backlog: [Backlog; 2],
     pub flows: usize,
     pub half_open: usize,
@@ -48,7 +53,8 @@ pub struct Served {
 impl Served {
     fn new(policies: &Policies, guest: GuestId) -> Served {
         let (settings, terms) = (policies.settings_of(guest), policies.guests[guest.0].get());
-        Served { uplink: Sockets::new(&settings, terms.lowest_port), settings, terms, ..Served::default() }
+        let direct = settings.proxy.as_ref().map_or(Vec::new(), |proxy| RuleSet::compile(&proxy.direct));
+        Served { uplink: Sockets::new(&settings, terms.lowest_port), direct, settings, terms, ..Served::default() }
     }
 }
 
@@ -203,6 +209,7 @@ impl Worker {
             self.guests.leaving.push(guest);
         }
         self.sweep_flows();
+        self.tell_notes();
     }
 
     /// Drops the packets of departed guests that are blocked, or have had time enough.
@@ -233,8 +240,10 @@ impl Worker {
             let guest = self.guests.leaving[index];
             let served = &self.guests[guest];
             if served.flows == 0 && served.parcel_bytes == 0 && served.backlog[Direction::Up].is_empty() {
+                let alone = served.alone;
+                self.close_outlets_of(guest);
                 self.state.guest(guest).drained.set(true);
-                if served.alone {
+                if alone {
                     self.guests.leaving.swap_remove(index);
                     self.guests.present.retain(|&other| other != guest);
                     self.dismiss(guest);
@@ -261,6 +270,9 @@ impl Worker {
         }
         self.close_doors(guest);
         self.ledger.forget(guest);
+        self.names.forget(record.serial.get());
+        self.notes.forget(record.serial.get());
+        self.lately.retain(|(tag, _)| tag.guest != guest);
         record.handles.get().open().for_each(|fd| EPOLL.remove(fd));
         commit(&record.serial, 0);
         record.handles.take().open().for_each(Fd::close);

@@ -1,4 +1,4 @@
-//! New connections that the tree has not yet let go: unsorted, blocked or delayed.
+//! New connections that the tree has not yet let go: unsorted, blocked, diverted or delayed.
 
 use super::Worker;
 use super::parcels::Cargo;
@@ -6,31 +6,37 @@ use crate::state::Phase;
 use netweir_flow::commit;
 use netweir_flow::stream::Side;
 use netweir_sys::Errno;
-use netweir_tree::{Block, Direction, Framing};
+use netweir_tree::{Block, Direction, Framing, VifId};
 
 impl Worker {
     /// Takes a held flow as far as it may go now.
     pub(super) fn proceed(&mut self, id: u32) {
+        self.proceed_from(id, None);
+    }
+
+    /// `after` is the VIF whose diversion has given the flow's SYN back.
+    pub(super) fn proceed_from(&mut self, id: u32, after: Option<VifId>) {
         let flow = self.take_in_hand(id);
-        if flow.berth.unsorted.get() {
+        if flow.berth.unsorted.get() || (self.is_watched(flow.guest_id()) && !self.clear_stream(id)) {
             return;
         }
         match (self.block(flow.vif()), flow.inbound.get()) {
+            (Block::HOLD, _) | (Block::DROP, true) => {}
+            (_, false) if !self.pass_syn(id, after) => {}
             (Block::REFUSE, _) => self.kill_stream(id),
             // The guest repeats its SYN, as if this one were lost.
-            (Block::DROP, false) => self.reset(id),
-            (Block::NONE, true) => {
+            (Block::DROP, _) => self.reset(id),
+            (_, true) => {
                 commit(&flow.phase, Phase::DIALING);
                 self.dial(id);
             }
             // On the loopback, our own handshake with the guest takes the round trip.
-            (Block::NONE, false) if !flow.local.get() && self.path(flow.vif(), Direction::Up).needs_packets => {
+            _ if !flow.local.get() && self.path(flow.vif(), Direction::Up).needs_packets => {
                 let load = Framing::new(flow.remote.get().is_v6()).segment(0);
                 let cargo = Cargo::Syn { flow: id, generation: flow.berth.generation.get() };
                 self.post(flow.guest_id(), flow.vif(), Direction::Up, load, cargo);
             }
-            (Block::NONE, false) => self.connect_host(id),
-            _ => {}
+            _ => self.connect_host(id),
         }
     }
 

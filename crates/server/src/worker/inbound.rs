@@ -32,7 +32,7 @@ impl Worker {
     /// Asks for a TCP port's clients, if it listens.
     pub(super) fn watch_port(&self, id: u32) {
         let port = &self.state.ports[id];
-        if port.is_live() && port.listening.get() && port.socket.get().is_some() {
+        if port.is_live() && port.listening.get() && port.socket.get().is_some() && !self.is_shut(port) {
             let _ = super::EPOLL.add(port.socket.get(), epoll::IN, Token::Port(id).pack());
         }
     }

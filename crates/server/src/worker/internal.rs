@@ -4,19 +4,22 @@
 //! slows it by queueing and dropping, as a router would. Up is from the client to the server.
 
 use super::Worker;
+use super::gates::Leg;
 use super::timers::Timer;
+use super::watch::Tag;
 use crate::state::{GuestId, Handle, Protocol};
 use netweir_flow::Endpoint;
 use netweir_flow::runs::Datagram;
 use netweir_tree::{Direction, SECOND};
-use netweir_wire::{DEFAULT_TTL, Device, Frame, Ip, Segment, TCP, UDP, Udp, build, cut, icmp};
+use netweir_wire::{DEFAULT_TTL, Device, Frame, Ip, Packet, Segment, TCP, UDP, Udp, build, cut, icmp};
 
 /// How long a silent flow is remembered: a closed connection, and datagrams.
 const LINGER: u64 = 2 * SECOND;
 const IDLE: u64 = 30 * SECOND;
 
-fn ends(frame: &Frame, segment: Option<Segment>) -> Option<(Protocol, Endpoint, Endpoint)> {
-    let (ip, payload) = (&frame.packet.ip, frame.packet.payload);
+/// A packet's protocol, source and destination.
+pub fn ends(packet: &Packet, segment: Option<Segment>) -> Option<(Protocol, Endpoint, Endpoint)> {
+    let (ip, payload) = (&packet.ip, packet.payload);
     let echo = |from, to| (Protocol::PING, Endpoint::new(ip.source, from), Endpoint::new(ip.destination, to));
     match (segment, ip.protocol) {
         (Some(segment), _) => Some((Protocol::TCP, segment.source.into(), segment.destination.into())),
@@ -28,7 +31,7 @@ fn ends(frame: &Frame, segment: Option<Segment>) -> Option<(Protocol, Endpoint, 
 
 impl Worker {
     pub(super) fn internal_frame(&mut self, guest: GuestId, bytes: &[u8], frame: &Frame, segment: Option<Segment>) {
-        let Some((protocol, from, to)) = ends(frame, segment) else {
+        let Some((protocol, from, to)) = ends(&frame.packet, segment) else {
             return self.pass_on(guest, Handle::LoopbackTap, bytes);
         };
         let opening = segment.is_none_or(|segment| segment.syn && !segment.ack);
@@ -47,18 +50,25 @@ impl Worker {
             // The tail of a connection that we have forgotten.
             _ => {
                 let direction = if to.port() < from.port() { Direction::Up } else { Direction::Down };
-                return self.impair_segment(guest, self.guests[guest].terms.vif, direction, Handle::LoopbackTap, bytes);
+                return self.carry_segment(
+                    Leg { tag: self.tag(guest), direction, after: None },
+                    Handle::LoopbackTap,
+                    bytes,
+                );
             }
         };
         let talk = &self.state.conversations[id];
         if let Some(segment) = segment {
             if talk.killed.get() {
-                return self.reject(guest, &segment);
+                return self.reject(Tag::of(&talk.berth), &segment);
             }
             self.follow_segment(id, direction, &segment);
         }
         let path = self.path(talk.vif(), direction);
-        let finely = path.fine || path.rate.is_some() || talk.berth.unsorted.get();
+        let finely = path.fine
+            || path.rate.is_some()
+            || talk.berth.unsorted.get()
+            || self.packet_chain(talk.vif()).is_some_and(|chain| !chain.gates.is_empty());
         let pieces = finely.then(|| cut::into_packets(Device::Loopback, frame)).flatten();
         let frames = pieces.as_ref().map_or(vec![bytes], |pieces| pieces.iter().map(Vec::as_slice).collect());
         let datagram = |data| Datagram { conversation: id, ttl: DEFAULT_TTL, tos: 0, data };
@@ -82,18 +92,18 @@ impl Worker {
     }
 
     /// Answers as a host would that knows of no such connection.
-    pub(super) fn reject(&mut self, guest: GuestId, segment: &Segment) {
+    pub(super) fn reject(&mut self, tag: Tag, segment: &Segment) {
         let (from, to) = (segment.source.into(), segment.destination.into());
         match (segment.reset, segment.ack) {
             (true, _) => {}
-            (_, true) => self.send_reset(guest, to, from, segment.acknowledgement),
-            (_, false) => self.send_refusal(guest, Device::Loopback, from, to, segment.sequence),
+            (_, true) => self.send_reset(tag, to, from, segment.acknowledgement),
+            (_, false) => self.send_refusal(tag, Device::Loopback, from, to, segment.sequence),
         }
     }
 
-    fn send_reset(&mut self, guest: GuestId, from: Endpoint, to: Endpoint, sequence: u32) {
+    fn send_reset(&mut self, tag: Tag, from: Endpoint, to: Endpoint, sequence: u32) {
         let ip = Ip::new(from.ip(), to.ip(), TCP);
-        self.send_to_guest(guest, Device::Loopback, &ip, build::reset(from.port(), to.port(), sequence));
+        self.send_to_guest(tag, Device::Loopback, &ip, build::reset(from.port(), to.port(), sequence));
     }
 
     /// Resets both ends. One that has more on its way is reset again when it speaks.
@@ -103,8 +113,8 @@ impl Worker {
             let (client, server) = (talk.guest.get(), talk.remote.get());
             talk.killed.set(true);
             talk.closed.iter().for_each(|closed| closed.set(true));
-            self.send_reset(talk.guest_id(), server, client, talk.acknowledged[Direction::Up].get());
-            self.send_reset(talk.guest_id(), client, server, talk.acknowledged[Direction::Down].get());
+            self.send_reset(Tag::of(&talk.berth), server, client, talk.acknowledged[Direction::Up].get());
+            self.send_reset(Tag::of(&talk.berth), client, server, talk.acknowledged[Direction::Down].get());
             self.sweep_internal_soon();
         }
     }

@@ -8,8 +8,10 @@ mod conversations;
 mod datagrams_down;
 mod datagrams_up;
 mod detour;
+mod diversions;
 mod doors;
 mod flows;
+mod gates;
 mod giving_way;
 mod guests;
 mod held;
@@ -17,15 +19,22 @@ mod inbound;
 mod internal;
 mod keepalive;
 mod ledger;
+mod lookups;
 mod mappings;
 mod meter;
+mod names;
+mod notes;
 mod obey;
 mod outbound;
+mod outlets;
 mod parcels;
 mod pipes;
 mod ports;
 mod published;
+mod reading;
 mod recovery;
+mod rules;
+mod screening;
 mod shaping;
 mod signals;
 mod sleep;
@@ -35,9 +44,12 @@ mod supply;
 mod terms;
 mod timers;
 mod token;
+mod tunnels;
 mod twins;
+mod watch;
 
 use crate::fixed;
+use crate::guards::Store;
 use crate::keeper::Shared;
 use crate::policy::Policies;
 use crate::roster::Roster;
@@ -49,6 +61,7 @@ use netweir_sys::epoll::{self, Epoll, Event};
 use netweir_tree::{Direction, Scheduler};
 use netweir_wire::{Device, Ip, build};
 use token::Token;
+use watch::Tag;
 
 pub use confinement::has_landlock;
 
@@ -97,7 +110,16 @@ struct Worker {
     ports: ports::Ports,
     conversations: conversations::Conversations,
     ledger: ledger::Ledger,
+    names: names::Names,
+    notes: notes::Notes,
+    watch: watch::Watch,
+    outlets: outlets::Outlets,
+    lately: gates::Lately,
+    /// Conversations to be forgotten at the end of the turn.
+    refused: Vec<crate::orders::FlowRef>,
     inbox: Inbox,
+    /// For the bytes of a stream that we peek at.
+    window: Vec<u8>,
     /// Numbers the datagrams that we fragment.
     fragment_id: u32,
     /// The process that started the server is no longer there to bring a guest.
@@ -110,7 +132,7 @@ struct Worker {
 }
 
 pub fn run(shared: Shared) -> Result<(), String> {
-    let mut worker = Worker::new(shared, fixed::settings()?);
+    let mut worker = Worker::new(shared, fixed::settings()?, Store::open()?);
     confinement::enter()?;
     worker.recover();
     worker.serve();
@@ -118,7 +140,7 @@ pub fn run(shared: Shared) -> Result<(), String> {
 }
 
 impl Worker {
-    fn new(Shared { state, policies, roster, .. }: Shared, settings: ServerSettings) -> Worker {
+    fn new(Shared { state, policies, roster, .. }: Shared, settings: ServerSettings, store: Store) -> Worker {
         let now = netweir_sys::now();
         Worker {
             state,
@@ -148,6 +170,13 @@ impl Worker {
             ports: ports::Ports::new(state),
             conversations: conversations::Conversations::new(state),
             ledger: ledger::Ledger::new(state),
+            names: names::Names::new(state),
+            notes: notes::Notes::new(state),
+            watch: watch::Watch::new(store),
+            outlets: outlets::map_all(state),
+            lately: gates::Lately::default(),
+            refused: Vec::new(),
+            window: Vec::new(),
             inbox: Inbox::default(),
             fragment_id: u32::try_from(now >> 10 & 0xffff_ffff).unwrap_or(0),
             alone: false,
@@ -166,6 +195,8 @@ impl Worker {
             self.deliver_parcels();
             let next_turn = self.serve_turns();
             commit(&self.state.journal.flow, 0);
+            self.end_refused_conversations();
+            self.wake_clients(true);
             self.dismiss_guests();
             if self.stopped || (self.alone && !self.settings.shared && self.guests.count() == 0) {
                 return;
@@ -194,6 +225,7 @@ impl Worker {
             Some(Token::Datagrams(guest, device)) => drop(self.read_frames(guest, device)),
             Some(Token::Tap(guest, tap)) => drop(self.read_tap(guest, tap)),
             Some(Token::Notices(guest)) => self.guests[guest].alone |= hung_up,
+            Some(Token::Outlet(row)) => self.outlet_event(row, event.flags),
             Some(Token::Orders) => self.obey(),
             Some(Token::Watcher) => self.close_watched(),
             Some(Token::Launcher) => self.alone |= hung_up,
@@ -213,8 +245,10 @@ impl Worker {
         self.meter.enter(Layer::Flow);
     }
 
-    fn send_to_guest(&mut self, guest: GuestId, device: Device, ip: &Ip, message: Vec<u8>) {
-        self.inject(self.state.guest(guest).fd(Handle::datagrams(device)), device, ip, message);
+    /// For a message of our own.
+    fn send_to_guest(&mut self, tag: Tag, device: Device, ip: &Ip, message: Vec<u8>) {
+        self.capture_down(tag, || build::whole(ip, message.clone()));
+        self.inject(self.state.guest(tag.guest).fd(Handle::datagrams(device)), device, ip, message);
     }
 
     fn tell(&self, guest: GuestId, message: &str) {

@@ -6,7 +6,7 @@ use crate::fixed;
 use crate::orders::{Answer, Done, LONGEST, Order};
 use netweir_flow::{Endpoint, commit};
 use netweir_sys::{Errno, Fd, Result, epoll, passing};
-use netweir_tree::MILLISECOND;
+use netweir_tree::{MILLISECOND, VifId};
 use rustix::fs::inotify;
 use std::os::fd::OwnedFd;
 
@@ -41,7 +41,12 @@ impl Worker {
         // A port that the guest closed before it asked for this must be free by now.
         self.close_watched();
         match *order {
-            Order::Sync | Order::Lend(_) | Order::Settle { gone: false, .. } => {}
+            Order::Sync | Order::Lend(_) => {}
+            Order::Settle { gone: false, .. } => self.tell_notes(),
+            Order::OpenOutlet(subject) => self.open_outlet(subject, fds)?,
+            Order::CloseDiversion(row) => {
+                self.diversion_of(VifId(row)).into_iter().for_each(|row| self.close_outlet(row))
+            }
             Order::Join(guest) => self.welcome_guest(guest, fds)?,
             Order::Taps(guest) => self.take_taps(guest, fds)?,
             Order::Sort(ref flows) => self.sort_flows(flows),

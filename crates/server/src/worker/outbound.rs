@@ -6,6 +6,7 @@
 
 use super::Worker;
 use super::timers::Timer;
+use super::watch::Tag;
 use crate::state::{Flow, GuestId, HostKey, Layer, Phase, Protocol};
 use netweir_flow::stream::Side;
 use netweir_flow::{Endpoint, commit};
@@ -51,7 +52,7 @@ impl Worker {
         if self.state.guest(whose).is_local(reset.source.ip()) && !self.twin_listens(whose, remote) {
             self.connect(whose, (guest, remote), sequence, Device::Loopback, &[], 0);
         } else {
-            self.send_refusal(whose, Device::Loopback, guest, remote, sequence);
+            self.send_refusal(self.tag(whose), Device::Loopback, guest, remote, sequence);
         }
     }
 
@@ -77,6 +78,11 @@ impl Worker {
                     flow.hold(header);
                     return self.admit(id);
                 }
+                // A diversion may have lost the last one.
+                (Phase::HELD, true) if self.packet_chain(flow.vif()).is_some_and(|chain| !chain.gates.is_empty()) => {
+                    flow.last_syn.set(self.now);
+                    return self.proceed(id);
+                }
                 (_, true) => return flow.last_syn.set(self.now),
                 // The older connection may still have bytes to deliver.
                 (Phase::OPEN, false) => self.unindex_flow(id),
@@ -89,7 +95,7 @@ impl Worker {
         let Some(id) =
             allowed.then(|| self.new_flow(whose, guest, remote, device == Device::Loopback, false)).flatten()
         else {
-            return self.send_refusal(whose, device, guest, remote, sequence);
+            return self.send_refusal(self.tag(whose), device, guest, remote, sequence);
         };
         let flow = &self.state.flows[id];
         flow.sequence.set(sequence);
@@ -115,6 +121,10 @@ impl Worker {
 
     /// Where the host socket goes, and whether that is the host itself.
     fn target(&self, flow: &Flow) -> (std::net::SocketAddr, bool) {
+        if let Some(proxy) = self.guests[flow.guest_id()].settings.proxy.as_ref().filter(|_| flow.berth.tunnelled.get())
+        {
+            return (proxy.address, proxy.address.ip().is_loopback());
+        }
         let remote = flow.remote.get().address();
         let resolver = self.guests[flow.guest_id()].uplink.redirect(remote);
         resolver.map_or((remote, flow.local.get()), |resolver| (resolver, resolver.ip().is_loopback()))
@@ -160,8 +170,16 @@ impl Worker {
         match started {
             Ok(()) if self.watch(id, Side::Host) => {}
             Ok(()) => self.refuse(id, Errno::NOBUFS),
-            Err(errno) => self.refuse(id, errno),
+            Err(errno) => self.host_failed(id, errno),
         }
+    }
+
+    fn host_failed(&mut self, id: u32, errno: Errno) {
+        let flow = &self.state.flows[id];
+        if flow.berth.tunnelled.get() {
+            self.proxy_unreachable(flow, errno);
+        }
+        self.refuse(id, errno);
     }
 
     pub(super) fn host_answered(&mut self, id: u32, flags: u32) {
@@ -169,8 +187,19 @@ impl Worker {
         let socket = flow.socket(Side::Host);
         // A peer that accepts and resets at once has still accepted.
         if flags & (epoll::ERROR | epoll::HANGUP) != 0 && socket.tcp_info().is_ok_and(|info| info.bytes_acked == 0) {
-            self.refuse(id, socket.take_error().unwrap_or(Errno::CONNREFUSED));
-        } else if flow.local.get() {
+            self.host_failed(id, socket.take_error().unwrap_or(Errno::CONNREFUSED));
+        } else if flow.berth.tunnelled.get() {
+            commit(&flow.phase, Phase::TUNNELLING);
+            self.tunnel(id);
+        } else {
+            self.host_connected(id);
+        }
+    }
+
+    /// The peer has accepted, so the guest may hear of it.
+    pub(super) fn host_connected(&mut self, id: u32) {
+        let flow = &self.state.flows[id];
+        if flow.local.get() {
             commit(&flow.phase, Phase::DIALING);
             self.dial(id);
         } else {
@@ -198,31 +227,24 @@ impl Worker {
 
     pub(super) fn repeat_refusal(&mut self, id: u32) {
         let flow = &self.state.flows[id];
-        let (whose, guest, remote) = flow.key();
+        let (tag, (_, guest, remote)) = (Tag::of(&flow.berth), flow.key());
         if self.now < flow.since.get() {
             return self
                 .timers
                 .set(flow.since.get(), Timer::Flow { flow: id, generation: flow.berth.generation.get() });
         }
         let Some(why) = unreachable(Errno::from_raw_os_error(flow.errno.get())).filter(|_| !flow.local.get()) else {
-            self.send_refusal(whose, flow.device(), guest, remote, flow.sequence.get());
+            self.send_refusal(tag, flow.device(), guest, remote, flow.sequence.get());
             return self.reset(id);
         };
         let syn = Ip::new(guest.ip(), remote.ip(), TCP);
         let (ip, message) = icmp::Error::unreachable(why, remote.ip()).about(remote.ip(), &syn, &flow.held());
-        self.send_to_guest(whose, Device::Link, &ip, message);
+        self.send_to_guest(tag, Device::Link, &ip, message);
         if self.now < flow.since.get() + REPEAT_FOR { self.look_again(id) } else { self.reset(id) }
     }
 
-    pub(super) fn send_refusal(
-        &mut self,
-        whose: GuestId,
-        device: Device,
-        guest: Endpoint,
-        remote: Endpoint,
-        sequence: u32,
-    ) {
+    pub(super) fn send_refusal(&mut self, tag: Tag, device: Device, guest: Endpoint, remote: Endpoint, sequence: u32) {
         let ip = Ip::new(remote.ip(), guest.ip(), TCP);
-        self.send_to_guest(whose, device, &ip, build::refusal(remote.address(), guest.address(), sequence));
+        self.send_to_guest(tag, device, &ip, build::refusal(remote.address(), guest.address(), sequence));
     }
 }

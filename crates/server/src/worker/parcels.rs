@@ -3,6 +3,7 @@
 //! They are only in our memory. If we die they are lost, as packets may be: TCP sends its own again.
 
 use super::Worker;
+use super::watch::Tag;
 use crate::orders::FlowRef;
 use crate::state::{GuestId, Handle, Layer, Phase};
 use netweir_flow::runs::Datagram;
@@ -18,10 +19,11 @@ const OVERHEAD: usize = 128;
 const LATENESS: u64 = 150 * MICROSECOND;
 
 pub enum Cargo {
-    /// It goes on by this packet socket.
-    Frame(Handle, Vec<u8>),
+    /// It goes on by this packet socket, and is of this process.
+    Frame(Handle, i32, Vec<u8>),
     Datagram {
         generation: u32,
+        after: Option<VifId>,
         datagram: Datagram<Vec<u8>>,
     },
     /// Stands for the SYN of a held flow.
@@ -46,7 +48,7 @@ impl Parcel {
     fn size(&self) -> usize {
         OVERHEAD
             + match &self.cargo {
-                Cargo::Frame(_, data) | Cargo::Datagram { datagram: Datagram { data, .. }, .. } => data.len(),
+                Cargo::Frame(_, _, data) | Cargo::Datagram { datagram: Datagram { data, .. }, .. } => data.len(),
                 Cargo::Syn { .. } => 0,
             }
     }
@@ -89,6 +91,10 @@ impl Parcels {
         self.counts.contains_key(&conversation)
     }
 
+    pub fn awaits_sorting(&self, conversation: u32) -> bool {
+        self.unsorted.contains_key(&conversation)
+    }
+
     /// When to wake. After a long sleep that is a little early, and the rest is polled away.
     pub fn alarm(&mut self, now: u64) -> Option<u64> {
         let due = self.line.due()?;
@@ -120,7 +126,13 @@ impl Worker {
     /// Sends on what has waited for a conversation to be sorted.
     pub(super) fn release_parcels(&mut self, conversation: u32) {
         for parcel in self.parcels.unsorted.remove(&conversation).unwrap_or_default() {
-            self.carry(Parcel { vif: self.state.conversations[conversation].vif(), ..parcel }, self.now);
+            match &parcel.cargo {
+                Cargo::Datagram { datagram, after, .. } if self.is_watched(parcel.guest) => {
+                    self.account_for(&parcel);
+                    self.screen(parcel.direction, &[datagram.with(&datagram.data[..])], *after);
+                }
+                _ => self.carry(Parcel { vif: self.state.conversations[conversation].vif(), ..parcel }, self.now),
+            }
         }
     }
 
@@ -167,8 +179,10 @@ impl Worker {
         self.meter.enter(Layer::Flow);
         self.account_for(&parcel);
         match parcel.cargo {
-            Cargo::Frame(exit, frame) => self.pass_on(parcel.guest, exit, &frame),
-            Cargo::Datagram { generation, datagram } => {
+            Cargo::Frame(exit, pid, frame) => {
+                self.deliver_segment(Tag { guest: parcel.guest, vif: parcel.vif, pid }, parcel.direction, exit, &frame)
+            }
+            Cargo::Datagram { generation, datagram, .. } => {
                 if self.berth(FlowRef::Conversation(datagram.conversation, generation)).is_some() {
                     self.schedule(parcel.direction, &[datagram.with(&datagram.data[..])]);
                 }

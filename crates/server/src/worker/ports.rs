@@ -8,7 +8,7 @@ use netweir_flow::{Endpoint, commit};
 use netweir_sys::{Errno, Fd, Result, epoll};
 use rustc_hash::FxHashMap;
 
-const BACKLOG: i32 = 4096;
+pub const BACKLOG: i32 = 4096;
 
 pub struct Ports {
     slots: Slots,
@@ -162,7 +162,9 @@ impl Worker {
             let pacing = self.pacing(self.guests[port.guest_id.get()].terms.vif);
             pacing.prepare_host(socket);
             port.paced.set(pacing.on_host_only());
-            socket.listen(BACKLOG)?;
+            if !self.is_shut(port) {
+                socket.listen(BACKLOG)?;
+            }
         }
         port.listening.set(true);
         self.watch_port(id);

@@ -56,6 +56,10 @@ impl Worker {
         self.resume_ports();
         self.review_flows();
         self.sweep_internal();
+        self.outlets.keys().copied().collect::<Vec<_>>().into_iter().for_each(|row| self.watch_outlet(row));
+        if state.notes.used() != 0 {
+            self.tell_notes_soon();
+        }
         self.recovered = true;
     }
 
@@ -71,6 +75,9 @@ impl Worker {
         let mut owned: Vec<_> = flows.chain(ports).chain(state.doors.iter().map(|door| door.socket.get())).collect();
         owned.extend(state.pipes.iter().flat_map(std::cell::Cell::get).chain([state.watcher.get(), fixed::NULL]));
         owned.extend(self.guests.ids().into_iter().flat_map(|guest| state.guest(guest).handles.get().open()));
+        owned.extend(
+            state.outlets.rows().filter(|(_, outlet)| outlet.is_live()).flat_map(|(_, outlet)| outlet.descriptors()),
+        );
         owned.sort_unstable();
 
         let mut orphan = None;
@@ -97,7 +104,7 @@ impl Worker {
         }
         // A flow is touched only while we have both its sockets.
         if flow.phase.get() == Phase::OPEN && flow.socket(Side::Guest).is_some() {
-            flow.stream.recover(&mut self.splicer(flow));
+            flow.stream.recover(&mut self.splicer(id));
             for side in Side::BOTH {
                 self.charge_stream(flow, side);
                 flow.blocked[side.direction()].set(false);
@@ -114,6 +121,10 @@ impl Worker {
     fn resume_flows(&mut self) {
         for (id, flow) in self.state.flows.rows().filter(|(_, flow)| flow.is_live()) {
             self.take_in_hand(id);
+            // The lists may have changed while there was no worker.
+            if ![Phase::HELD, Phase::REFUSED].contains(&flow.phase.get()) && !self.still_clear(id) {
+                continue;
+            }
             // A socket that has connected or failed, and is closed, would start again if told to connect.
             let failed = |side| {
                 let answered = |info: &TcpInfo| info.bytes_acked > 0 || flow.stream.from(side).hung_up.get();
@@ -122,6 +133,7 @@ impl Worker {
             match flow.phase.get() {
                 Phase::CONNECTING if failed(Side::Host) => self.host_answered(id, epoll::HANGUP),
                 Phase::CONNECTING => self.start_connecting(id),
+                Phase::TUNNELLING => self.tunnel(id),
                 Phase::ADMITTING if flow.socket(Side::Guest).is_some() => self.open(id),
                 Phase::ADMITTING => self.admit(id),
                 Phase::DIALING if failed(Side::Guest) => self.guest_answered(id, epoll::HANGUP),
@@ -132,6 +144,7 @@ impl Worker {
                     if flow.probing.get() {
                         self.look_again(id);
                     }
+                    self.read_again(flow);
                     self.advance(id);
                 }
             }

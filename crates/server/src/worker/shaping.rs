@@ -2,9 +2,12 @@
 
 use super::Worker;
 use super::parcels::Cargo;
+use super::screening::frame_of;
+use super::watch::Tag;
 use crate::orders::FlowRef;
 use crate::state::{Conversation, Handle, Layer, Protocol};
 use netweir_flow::backlog::Queued;
+use netweir_flow::names::DNS_PORT;
 use netweir_flow::runs::Datagram;
 use netweir_tree::{Block, Direction, Framing, Load, VifId, add};
 use netweir_wire::icmp::{self, Unreachable};
@@ -29,7 +32,7 @@ fn load_of(talk: &Conversation, data: &[u8]) -> (Load, u64) {
     (if protocol == Protocol::TCP { framing.segment(payload) } else { framing.datagram(payload) }, payload)
 }
 
-fn by_conversation<'a, 'b>(datagrams: &'a [Datagram<&'b [u8]>]) -> impl Iterator<Item = &'a [Datagram<&'b [u8]>]> {
+pub fn by_conversation<'a, 'b>(datagrams: &'a [Datagram<&'b [u8]>]) -> impl Iterator<Item = &'a [Datagram<&'b [u8]>]> {
     datagrams.chunk_by(|one, other| one.conversation == other.conversation)
 }
 
@@ -77,9 +80,17 @@ impl Worker {
         self.transmit(direction, &taken.iter().map(|datagram| datagram.with(&datagram.data[..])).collect::<Vec<_>>());
     }
 
-    /// Sends one guest's datagrams on: through the stages, and then in their turn.
+    /// Sends one guest's datagrams on: past the guards, through the stages, and then in their turn.
     pub(super) fn forward(&mut self, direction: Direction, datagrams: &[Datagram<&[u8]>]) {
         self.sleep.tempo.saw_datagrams(direction, datagrams.len());
+        match datagrams.first().map(|first| self.state.conversations[first.conversation].guest_id()) {
+            Some(guest) if self.is_watched(guest) => self.screen(direction, datagrams, None),
+            _ => self.stage(direction, datagrams, None),
+        }
+    }
+
+    /// `after` is kept for those that must wait to be sorted: see `Leg`.
+    pub(super) fn stage(&mut self, direction: Direction, datagrams: &[Datagram<&[u8]>], after: Option<VifId>) {
         let talks = &self.state.conversations;
         let staged = |worker: &Worker, id: u32| {
             talks[id].berth.unsorted.get()
@@ -99,9 +110,12 @@ impl Worker {
                 continue;
             }
             let talk = &talks[group[0].conversation];
+            if talk.berth.unsorted.get() {
+                self.note_opening(&group[0]);
+            }
             for datagram in group {
                 let (generation, (load, _)) = (talk.berth.generation.get(), load_of(talk, datagram.data));
-                let cargo = Cargo::Datagram { generation, datagram: datagram.with(datagram.data.to_vec()) };
+                let cargo = Cargo::Datagram { generation, after, datagram: datagram.with(datagram.data.to_vec()) };
                 self.post(talk.guest_id(), talk.vif(), direction, load, cargo);
             }
         }
@@ -137,19 +151,23 @@ impl Worker {
         self.meter.enter(Layer::Flow);
     }
 
-    /// Under `--block=refuse`, the guest learns at once that a datagram went nowhere.
-    fn turn_away(&mut self, talk: &Conversation, direction: Direction, data: &[u8]) {
+    pub(super) fn turn_away(&mut self, talk: &Conversation, direction: Direction, data: &[u8]) {
         self.tree[direction].count_drops(talk.vif(), 1);
+        self.bounce(talk, direction, data);
+    }
+
+    /// The guest learns at once that a datagram went nowhere.
+    pub(super) fn bounce(&mut self, talk: &Conversation, direction: Direction, data: &[u8]) {
         let (protocol, ends) = (talk.protocol.get(), (talk.guest.get(), talk.remote.get()));
         let packet = Frame::parse(data).filter(|_| talk.internal.get()).map(|frame| frame.packet);
         if let Some(segment) = packet.and_then(|packet| Segment::parse(&packet.ip, packet.payload)) {
-            self.reject(talk.guest_id(), &segment);
+            self.reject(Tag::of(&talk.berth), &segment);
         } else if direction == Direction::Up {
             let why = if protocol == Protocol::UDP { Unreachable::Port } else { Unreachable::Prohibited };
             let header = if protocol == Protocol::UDP { UDP_HEADER } else { 0 };
             let data = packet.and_then(|packet| packet.payload.get(header..)).unwrap_or(data);
             let error = icmp::Error::unreachable(why, ends.1.ip());
-            self.report_error((talk.guest_id(), talk.device()), error, ends.1.ip(), protocol, ends, data);
+            self.report_error((Tag::of(&talk.berth), talk.device()), error, ends.1.ip(), protocol, ends, data);
         }
     }
 
@@ -164,6 +182,9 @@ impl Worker {
             }
             add(&talk.bytes[direction], payload);
             self.charge(talk.vif(), direction, load, payload);
+            if direction == Direction::Down {
+                self.see_arrive(talk, group);
+            }
         }
         match direction {
             _ if first.internal.get() => {
@@ -171,6 +192,18 @@ impl Worker {
             }
             Direction::Up => self.send_up(datagrams),
             Direction::Down => self.send_down(first.guest_id(), datagrams),
+        }
+    }
+
+    /// For one conversation's datagrams, as they reach the guest.
+    fn see_arrive(&mut self, talk: &Conversation, group: &[Datagram<&[u8]>]) {
+        let tag = Tag::of(&talk.berth);
+        // Only an answer to the guest's own query teaches a name.
+        if talk.remote.get().port() == DNS_PORT && !talk.inbound.get() && !talk.internal.get() {
+            group.iter().for_each(|datagram| self.overhear(tag, datagram.data));
+        }
+        if self.packet_chain(tag.vif).is_some() {
+            group.iter().for_each(|datagram| self.capture_down(tag, || frame_of(talk, Direction::Down, datagram)));
         }
     }
 

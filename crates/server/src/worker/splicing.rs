@@ -13,6 +13,8 @@ const SAFE_UNDER_A_RATE: usize = 4096;
 
 pub struct Splicer<'a> {
     flow: &'a Flow,
+    /// What the host socket has received from a proxy itself.
+    greeting: u64,
     pipes: &'a mut Pipes,
     meter: &'a mut Meter,
     paced: bool,
@@ -23,10 +25,13 @@ pub struct Splicer<'a> {
 }
 
 impl Worker {
-    pub(super) fn splicer<'a>(&'a mut self, flow: &'a Flow) -> Splicer<'a> {
+    pub(super) fn splicer(&mut self, id: u32) -> Splicer<'_> {
+        let flow = &self.state.flows[id];
+        let greeting = if flow.berth.tunnelled.get() { self.state.annexes[id as usize].greeting.get() } else { 0 };
         let paced = flow.paced.get().bounds_unsent() || self.guests[flow.guest_id()].terms.detour != 0;
         Splicer {
             flow,
+            greeting,
             pipes: &mut self.pipes,
             meter: &mut self.meter,
             paced,
@@ -53,6 +58,12 @@ fn steady(
             return (before, queued as u64);
         }
     }
+}
+
+/// Plus one if a FIN has come.
+pub fn bytes_read(socket: Fd) -> u64 {
+    let (received, unread) = steady(socket, |info| info.bytes_received, Fd::unread);
+    received.saturating_sub(unread)
 }
 
 impl Splicer<'_> {
@@ -152,8 +163,7 @@ impl Kernel for Splicer<'_> {
     }
 
     fn read_position(&mut self, from: Side) -> u64 {
-        let (received, unread) = self.on(from, |socket| steady(socket, |info| info.bytes_received, Fd::unread));
-        received.saturating_sub(unread)
+        self.on(from, bytes_read).saturating_sub(if from == Side::Host { self.greeting } else { 0 })
     }
 
     fn is_closed(&mut self, side: Side) -> bool {

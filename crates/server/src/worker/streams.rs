@@ -43,6 +43,7 @@ impl Worker {
             (Phase::OPEN, _) => self.advance(id),
             (Phase::CONNECTING, Side::Host) => self.host_answered(id, flags),
 
+            (Phase::TUNNELLING, Side::Host) => self.tunnel(id),
             (Phase::DIALING, Side::Guest) => self.guest_answered(id, flags),
             _ => {}
         }
@@ -66,6 +67,9 @@ impl Worker {
                 (!flow.queued[direction].get()).then(|| self.tree[direction].admit(self.now, flow.vif())).flatten();
             // One packet out of turn does not make a flow a busy one.
             self.pump(id, side, admitted.map_or(0, |bytes| budget(flow, bytes)), admitted > Some(PACKET));
+            if !flow.is_live() {
+                return;
+            }
         }
         self.review(id);
     }
@@ -76,10 +80,13 @@ impl Worker {
         {
             flow.queued[direction].set(false);
             self.pump(id, Side::source_of(direction), budget(flow, bytes), true);
-            self.review(id);
+            if flow.is_live() {
+                self.review(id);
+            }
         }
     }
 
+    /// With a budget, it may find something that is refused, and end the flow.
     fn pump(&mut self, id: u32, from: Side, budget: usize, busy: bool) {
         let flow = &self.state.flows[id];
         let (half, direction) = (flow.stream.from(from), from.direction());
@@ -91,9 +98,14 @@ impl Worker {
         let unusual = half.hung_up.get() || half.saw_urgent.get() || flow.stream.is_broken();
         let reminded = flow.level.get() && !unusual;
         let short = reminded && self.recovered;
-        let mut kernel = self.splicer(flow);
-        kernel.short = short;
-        let pause = flow.stream.pump(&mut kernel, from, budget, reminded);
+        let pause = if self.is_read(flow, from) {
+            let Some(pause) = self.pump_cleared(id, from, budget) else { return };
+            pause
+        } else {
+            let mut kernel = self.splicer(id);
+            kernel.short = short;
+            flow.stream.pump(&mut kernel, from, budget, reminded)
+        };
         let moved = self.charge_stream(flow, from);
 
         self.sleep.tempo.saw_stream(id, moved);
@@ -125,8 +137,10 @@ impl Worker {
         }
         let short = pause == Pause::Idle && moved < BULK && !unusual;
         flow.short_turns.set(if short { flow.short_turns.get().saturating_add(1) } else { 0 });
-        let may_level =
-            self.remedies.quiet && !flow.on_shelf.get() && flow.short_turns.get() >= SHORT_TURNS_BEFORE_LEVEL;
+        let may_level = self.remedies.quiet
+            && !flow.berth.reading.get().goes_on()
+            && !flow.on_shelf.get()
+            && flow.short_turns.get() >= SHORT_TURNS_BEFORE_LEVEL;
         let calm = |side: Side| {
             let (half, direction) = (flow.stream.from(side), side.direction());
             self.path(flow.vif(), direction).is_free()

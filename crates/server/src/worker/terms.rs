@@ -4,8 +4,9 @@ use super::Worker;
 use super::shaping::Waiter;
 use crate::orders::{FlowRef, Sorted};
 use crate::policy::Change;
-use crate::state::{Berth, GuestId, Phase, Protocol};
+use crate::state::{Berth, GuestId, Phase, Protocol, Reading, Verdict};
 use crate::uplinks::Pacing;
+use netweir_flow::names::DNS_PORT;
 use netweir_flow::stream::Side;
 use netweir_flow::{Endpoint, commit};
 use netweir_tree::{Block, DEEPEST, Direction, Path, VifId};
@@ -74,6 +75,11 @@ impl Worker {
                 }
             }
         }
+        if !upset.replaced.is_empty() {
+            self.lately.retain(|(tag, _)| !upset.replaced.contains_key(&tag.vif));
+        }
+        self.close_stale_outlets();
+        self.forget_chains();
         let mut moved = false;
         for berth in self.state.berths() {
             let terms = &self.guests[berth.guest.get()].terms;
@@ -94,6 +100,7 @@ impl Worker {
             self.take_out_of_line(&mut upset.waiters);
         }
         stored.belong_to(terms.serial.into());
+        self.load_guards(vif, terms.serial);
         for direction in Direction::BOTH {
             let (before, shape) =
                 (self.tree[direction].shape(vif).copied().unwrap_or_default(), terms.shapes[direction]);
@@ -107,6 +114,7 @@ impl Worker {
     }
 
     fn load_guests(&mut self) {
+        self.load_resolution();
         for guest in self.guests.ids() {
             self.guests[guest].terms = self.policies.guests[guest.0].get();
         }
@@ -149,9 +157,17 @@ impl Worker {
         berth.vif.set(terms.vif);
         berth.pid.set(0);
         berth.tag.set(0);
-        berth.name.set(self.ledger.name_for(guest, remote.ip()));
-        berth.unsorted.set(terms.sorted != 0);
-        self.news |= terms.sorted != 0;
+        berth.verdict.set(Verdict::NONE);
+        berth.reading.set(Reading::NONE);
+        berth.tunnelled.set(false);
+        // The host may have a new resolver, which the controller would find.
+        let unknown = remote.port() == DNS_PORT
+            && self.is_watched(guest)
+            && self.policies.resolution.get().length != 0
+            && !self.is_resolver(guest, remote);
+        berth.unsorted.set(terms.sorted != 0 || unknown);
+        self.news |= berth.unsorted.get();
+        berth.name.set(self.names.for_berth(self.names.latest(self.serial_of(guest), remote.ip())));
         netweir_tree::add(&self.state.guest(guest).flows, 1);
     }
 
@@ -168,6 +184,9 @@ impl Worker {
             }
             self.review_conversation(id);
         }
+        if self.policies.guards.used() != 0 {
+            self.match_twins();
+        }
         commit(&self.state.journal.flow, 0);
     }
 
@@ -177,6 +196,7 @@ impl Worker {
         match flow.phase.get() {
             Phase::HELD => self.proceed(id),
             Phase::REFUSED => {}
+            _ if !self.still_clear(id) => {}
             _ if self.block(flow.vif()) == Block::REFUSE => self.kill_stream(id),
             Phase::OPEN => self.repace(id),
             _ => {}
@@ -186,8 +206,9 @@ impl Worker {
     fn review_conversation(&mut self, id: u32) {
         let talk = &self.state.conversations[id];
         if !talk.berth.unsorted.get() {
+            self.judge_afresh(id);
             self.release_parcels(id);
-            if talk.protocol.get() == Protocol::TCP && self.block(talk.vif()) == Block::REFUSE {
+            if talk.is_live() && talk.protocol.get() == Protocol::TCP && self.block(talk.vif()) == Block::REFUSE {
                 self.kill_internal(id);
             }
         }

@@ -15,13 +15,19 @@ pub enum Timer {
     SweepFlows,
     SweepMappings,
     SweepInternal,
+    /// Lines that were put off.
+    Notes,
+    /// Readers that were not yet woken.
+    Captures,
+    /// A diversion that has more to give back.
+    Returns(u32),
 }
 
 #[derive(Default)]
 pub struct Timers {
     heap: BinaryHeap<Reverse<(u64, Timer)>>,
     /// Whether each of the sweeps is set.
-    sweeping: [bool; 3],
+    sweeping: [bool; 5],
 }
 
 impl Timers {
@@ -38,7 +44,9 @@ impl Timers {
 
     fn sweep_flag(&mut self, timer: Timer) -> Option<&mut bool> {
         match timer {
-            Timer::Flow { .. } | Timer::Accept(_) => None,
+            Timer::Flow { .. } | Timer::Accept(_) | Timer::Returns(_) => None,
+            Timer::Notes => Some(&mut self.sweeping[3]),
+            Timer::Captures => Some(&mut self.sweeping[4]),
             Timer::SweepFlows => Some(&mut self.sweeping[0]),
             Timer::SweepMappings => Some(&mut self.sweeping[1]),
             Timer::SweepInternal => Some(&mut self.sweeping[2]),
@@ -64,6 +72,9 @@ impl Worker {
                 Timer::SweepFlows => self.sweep_flows(),
                 Timer::SweepMappings => self.sweep_mappings(None),
                 Timer::SweepInternal => self.sweep_internal(),
+                Timer::Notes => self.tell_notes(),
+                Timer::Captures => self.wake_clients(false),
+                Timer::Returns(row) => drop(self.take_returns(row)),
             }
         }
     }

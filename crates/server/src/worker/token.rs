@@ -18,6 +18,7 @@ pub enum Token {
     Datagrams(GuestId, Device),
     Tap(GuestId, Tap),
     Notices(GuestId),
+    Outlet(u32),
     Bell,
     Orders,
     Watcher,
@@ -39,6 +40,7 @@ impl Token {
             Token::Tap(guest, tap) => (10, tap as u32, guest.0),
             Token::Notices(guest) => (11, 0, guest.0),
             Token::Bell => (12, 0, 0),
+            Token::Outlet(row) => (13, 0, row),
         };
         kind << 56 | u64::from(generation) << 32 | u64::from(index)
     }
@@ -60,6 +62,7 @@ impl Token {
             10 => Token::Tap(GuestId(index), *Tap::ALL.get(generation as usize)?),
             11 => Token::Notices(GuestId(index)),
             12 => Token::Bell,
+            13 => Token::Outlet(index),
             _ => return None,
         })
     }

@@ -2,7 +2,7 @@
 //! port, for as long as the guest's is open.
 
 use super::Worker;
-use super::ports::{NewPort, is_dual, reuse_address};
+use super::ports::{BACKLOG, NewPort, is_dual, reuse_address};
 use crate::orders::{Done, GuestSocket};
 use crate::state::{GuestId, Origin, Port, Protocol};
 use netweir_flow::{Endpoint, commit};
@@ -95,6 +95,30 @@ impl Worker {
             (new.origin, new.socket, new.guest) = (Origin::TWIN, opened?, Endpoint::new(guest.ip(), new.host.port()));
         }
         self.add_port(new)
+    }
+
+    /// Has the twins of listeners stop listening under an allow-list, and start again without one.
+    pub(super) fn match_twins(&mut self) {
+        for (id, port) in
+            self.state.ports.rows().filter(|(_, port)| port.origin.get() == Origin::TWIN && port.listening.get())
+        {
+            let socket = port.socket.get();
+            match (socket.get(libc::SOL_SOCKET, libc::SO_ACCEPTCONN) == Ok(1i32), self.is_shut(port)) {
+                (true, true) => {
+                    super::EPOLL.remove(socket);
+                    let _ = socket.shutdown(libc::SHUT_RD);
+                }
+                (false, false) => {
+                    // A socket that let the kernel choose its port gives it up when it stops listening.
+                    let bound =
+                        self.guests[port.guest_id.get()].uplink.bind(socket, port.v6.get(), port.host.get().address());
+                    if matches!(bound, Ok(()) | Err(Errno::INVAL)) && socket.listen(BACKLOG).is_ok() {
+                        self.watch_port(id);
+                    }
+                }
+                _ => {}
+            }
+        }
     }
 
     pub(super) fn release(&mut self, inode: u64) {

@@ -1,6 +1,11 @@
 //! Which hosts a VIF's flows may reach.
 
+mod judge;
+mod set;
 mod text;
+
+pub use judge::{Lists, Peer, Reason, Standing, is_private};
+pub use set::RuleSet;
 
 use serde::{Deserialize, Serialize};
 use std::net::IpAddr;

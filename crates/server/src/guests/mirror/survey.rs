@@ -8,6 +8,7 @@ use netlink_packet_route::address::{AddressAttribute, AddressHeaderFlags, Addres
 use netlink_packet_route::route::{RouteAttribute, RouteMessage, RouteType};
 use netlink_packet_route::{AddressFamily, RouteNetlinkMessage as Message};
 use netweir_control::{Settings, Uplink, printable};
+use netweir_flow::stand_ins;
 use netweir_sys::{Fd, Result};
 use rustix::net::netdevice::{index_to_name, name_to_index};
 use std::collections::{BTreeMap, BTreeSet};
@@ -121,6 +122,14 @@ pub fn survey(settings: &Settings) -> Result<Plan> {
         Some(routes) => routes,
         None => seen.iter().filter(|&&ip| !is_link_local(ip)).map(|ip| default_route(ip.is_ipv6())).collect(),
     };
+    if settings.proxy.is_some() {
+        // The proxy may reach what the host cannot, and every stand-in is an IPv4 address.
+        if !seen.iter().any(IpAddr::is_ipv4) {
+            plan.addresses.insert(Prefix { ip: stand_ins::SPARE.into(), length: 32 });
+        }
+        let versions = plan.addresses.iter().filter(|address| !is_link_local(address.ip));
+        plan.routes = versions.map(|address| default_route(address.ip.is_ipv6())).collect();
+    }
     Ok(plan)
 }
 
