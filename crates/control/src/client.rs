@@ -1,6 +1,6 @@
 //! A client of one server.
 
-use crate::protocol::{Envelope, LONGEST_REQUEST, Request, Response, VERSION};
+use crate::protocol::{Envelope, LONGEST_REQUEST, Request, Response, Server, VERSION};
 use rustix::fs::{Mode, OFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
 use serde::de::DeserializeOwned;
@@ -53,6 +53,11 @@ impl Client {
 
     /// Sends descriptors along with the request.
     pub fn ask_with<T: DeserializeOwned>(&self, request: Request, fds: &[BorrowedFd]) -> Result<T, Error> {
+        if request.revision() > 0 && self.ask::<Server>(Request::Status)?.revision < request.revision() {
+            return Err(Error::Refused(
+                "the server is too old for rules, filters, captures and proxies; run `weir upgrade`".into(),
+            ));
+        }
         let mut line = serde_json::to_vec(&Envelope { version: VERSION, request })?;
         if line.len() > LONGEST_REQUEST {
             return Err(Error::Refused(format!(

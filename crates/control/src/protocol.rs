@@ -8,7 +8,7 @@ use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 pub const VERSION: u32 = 1;
-/// Grows when a guest's settings gain something that a server must not overlook: 1 for `learn` and `proxy`.
+/// Grows when requests gain something that a server must not overlook: see [`Request::revision`].
 pub const REVISION: u32 = 1;
 /// The last notice of a server that did not die.
 pub const STOPPED: &str = "the server was stopped";
@@ -129,6 +129,28 @@ pub enum Request {
     },
 }
 
+impl Request {
+    /// The least that a server needs. An older one would ignore a list or a filter, and let all pass.
+    pub fn revision(&self) -> u32 {
+        let guards = |policy: &Policy| {
+            let filters = [&policy.up, &policy.down]
+                .map(|way| way.filter.as_ref().is_some_and(|filter| !filter.program.is_empty()));
+            matches!(policy.allow, Some(Allow::Only(_)))
+                || policy.deny.as_ref().is_some_and(|rules| !rules.is_empty())
+                || filters != [false; 2]
+        };
+        let changes = |change: &VifChange| guards(&change.policy) || change.match_program.is_some();
+        u32::from(match self {
+            Request::AddVif(change) | Request::SetVif(change) => changes(change),
+            Request::Configure { vifs, .. } => vifs.iter().any(changes),
+            Request::Enter { policy, .. } => guards(policy),
+            Request::Join { settings, policy, .. } => guards(policy) || settings.learn || settings.proxy.is_some(),
+            Request::Rules { .. } | Request::Capture { .. } | Request::Divert { .. } | Request::Undivert { .. } => true,
+            _ => false,
+        })
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct VifChange {
     pub path: String,
@@ -187,6 +209,9 @@ pub struct Server {
     pub controller_pid: i32,
     pub porter_pid: i32,
     /// How often the worker has been replaced after dying.
+    /// The server's [`REVISION`].
+    #[serde(default)]
+    pub revision: u32,
     pub restarts: u32,
     pub upgrades: u32,
     pub shared: bool,

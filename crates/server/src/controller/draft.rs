@@ -90,10 +90,8 @@ impl<'a> Draft<'a> {
             } else if !text.is_empty() {
                 text.parse::<Match>()?;
             }
-            if !text.is_empty() {
-                if vif == VifId::ROOT {
-                    return Err("the root has all flows already; give the match to a VIF below it".into());
-                }
+            if !text.is_empty() && vif == VifId::ROOT {
+                return Err("the root has all flows already; give the match to a VIF below it".into());
             }
             terms.matching = Text::new(text).ok_or("the match is too long")?;
         }

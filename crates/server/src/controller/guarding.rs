@@ -50,7 +50,7 @@ impl Armourer<'_> {
 
     pub fn program(&mut self, before: Program, filter: &Filter) -> Result<Program, String> {
         let image = self.image(before.image, &filter.program)?;
-        let text = self.store(before.text, filter.text[..filter.text.floor_char_boundary(LONGEST_TEXT)].as_bytes())?;
+        let text = self.store(before.text, &filter.text.as_bytes()[..filter.text.floor_char_boundary(LONGEST_TEXT)])?;
         let same = before.exists() && image == before.image;
         Ok(Program { image, text, edition: if same { before.edition } else { self.controller.policies.next_serial() } })
     }

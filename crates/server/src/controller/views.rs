@@ -39,6 +39,7 @@ impl Controller {
             worker_pid: roster.pid(Role::Worker),
             controller_pid: roster.pid(Role::Controller),
             porter_pid: roster.pid(Role::Porter),
+            revision: netweir_control::protocol::REVISION,
             restarts: roster.restarts.get(),
             upgrades: roster.upgrades.get(),
             shared: self.settings.shared,

@@ -41,13 +41,13 @@ pub(crate) struct Shared {
 
 /// Whether this binary could take over the server whose descriptors it was started with.
 pub fn check() -> Result<&'static str, String> {
-    migration::prepare()?;
+    migration::prepare(migration::OURS)?;
     fixed::settings().map(|_| COMPATIBLE)
 }
 
 /// Becomes the keeper of the server whose descriptors this process was started with.
 pub fn run(socket: String) -> Result<(), String> {
-    let state = migration::open_state()?;
+    let state = migration::open_state(migration::OURS)?;
     let roster: &Roster = mapping::map(fixed::ROSTER).map_err(|error| format!("cannot map the roster: {error}"))?;
     let log = &roster.log;
     std::panic::set_hook(Box::new(|panic| {

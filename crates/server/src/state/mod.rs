@@ -167,6 +167,9 @@ mod tests {
     #[test]
     fn version_2_keeps_its_layout() {
         let rows = [size_of::<Outlet>(), size_of::<Note>(), size_of::<Annex>(), size_of::<crate::guards::Guards>()];
-        assert_eq!((VERSION, rows, size_of::<State>(), size_of::<Policies>()), (2, [0; 4], 0, 0));
+        assert_eq!(
+            (VERSION, rows, size_of::<State>(), size_of::<Policies>()),
+            (2, [48, 296, 1304, 88], 167_848_936, 96_929_872)
+        );
     }
 }

@@ -10,7 +10,7 @@ use std::net::IpAddr;
 const MOST_OF_A_GUEST: usize = 16384;
 /// The latest so many of an address's names count.
 const MOST_OF_AN_ADDRESS: usize = 256;
-/// So many rows are replaced before we look again which are in use.
+/// So many rows are replaced or used before we look again which are in use.
 const ROUND: usize = 1024;
 
 #[derive(Default)]
@@ -69,7 +69,9 @@ impl Names {
 
     /// The row for a berth, plus one; zero for none.
     pub fn for_berth(&mut self, row: Option<u32>) -> u32 {
-        self.in_use.extend(row.filter(|_| self.left > 0));
+        if self.left > 0 && row.is_some_and(|row| self.in_use.insert(row)) {
+            self.left -= 1;
+        }
         row.map_or(0, |row| row + 1)
     }
 
