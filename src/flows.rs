@@ -67,8 +67,7 @@ pub fn main(options: &Options) -> Result<(), String> {
 }
 
 fn gather(vif: Option<&str>) -> Result<Vec<Flow>, String> {
-    // In a guest, a bare word is a relative path.
-    let name = vif.filter(|vif| !vif.is_empty() && !vif.contains(['/', ':']) && servers::own_vif().is_none());
+    let name = vif.and_then(servers::guest_name);
     let (servers, path) = match vif {
         Some(vif) if name.is_none() => servers::locate_all(vif).map(|(servers, path)| (servers, Some(path)))?,
         _ => (servers::find(name)?, None),

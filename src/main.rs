@@ -1,6 +1,8 @@
 //! The `weir` command.
 
+mod capture;
 mod configuration;
+mod divert;
 mod doctor;
 mod flows;
 mod log;
@@ -47,6 +49,8 @@ enum Command {
     Nice(nice::Options),
     Ls(ls::Options),
     Flows(flows::Options),
+    Capture(capture::Options),
+    Divert(divert::Options),
     Top(top::Options),
     Stats(stats::Options),
     Log(log::Options),
@@ -56,6 +60,9 @@ enum Command {
     Stop(stop::Options),
     Upgrade(upgrade::Options),
     Doctor(doctor::Options),
+    /// What Wireshark runs to list VIFs and to capture them
+    #[command(hide = true)]
+    Extcap(capture::extcap::Options),
     /// A server's first process, as `weir run` and `weir upgrade` start it
     #[command(hide = true)]
     Keeper {
@@ -102,6 +109,9 @@ fn main() -> ExitCode {
         Command::Nice(options) => done(nice::main(&options)),
         Command::Ls(options) => done(ls::main(&options)),
         Command::Flows(options) => done(flows::main(&options)),
+        Command::Capture(options) => done(capture::main(&options)),
+        Command::Extcap(options) => done(capture::extcap::main(&options)),
+        Command::Divert(options) => done(divert::main(&options)),
         Command::Top(options) => done(top::main(&options)),
         Command::Stats(options) => done(stats::main(&options)),
         Command::Log(options) => done(log::main(&options)),

@@ -39,7 +39,7 @@ pub fn find(name: Option<&str>) -> Result<Vec<Found>, String> {
     if all.is_empty() { Err(no_guest(name)) } else { Ok(all) }
 }
 
-fn no_guest(name: &str) -> String {
+pub fn no_guest(name: &str) -> String {
     format!("no running guest is called {name}; `weir ls` lists them")
 }
 
@@ -63,6 +63,11 @@ fn registered() -> Vec<Found> {
 /// The caller's VIF, if it is in a guest.
 pub fn own_vif() -> Option<String> {
     std::env::var("WEIR_VIF").ok().filter(|vif| !vif.is_empty())
+}
+
+/// A bare word names a guest, except in a guest, where it is a relative path.
+pub fn guest_name(vif: &str) -> Option<&str> {
+    (!vif.is_empty() && !vif.contains(['/', ':']) && own_vif().is_none()).then_some(vif)
 }
 
 pub fn address(vif: &str) -> Result<Address, String> {

@@ -33,6 +33,7 @@ pub fn main(options: Options) -> Result<u8, String> {
     netweir_server::guests::check_uplink(&settings.uplink)?;
     let report = options.report.as_deref().map(report::Destination::check).transpose()?;
     let learnt = options.learn.as_deref().map(learn::Destination::check).transpose()?;
+    let capture = options.capture.prepare()?;
     let shared = match options.vif.as_deref().map(placement::find).transpose()? {
         Some(Placement::Shared(client, path)) => Some((client, path)),
         Some(Placement::Inside(..)) if !settings.loopback.is_empty() => {
@@ -62,6 +63,9 @@ pub fn main(options: Options) -> Result<u8, String> {
         if has_proxy {
             proxy::hide_variables();
         }
+        if let Some(capture) = &capture {
+            capture.set_variables();
+        }
         inherited::restore();
         callers_mask.block_only();
         become_command(&options.command, vif)
@@ -85,6 +89,7 @@ pub fn main(options: Options) -> Result<u8, String> {
             return Err(error.to_string());
         }
     }
+    let capture = capture.map(|capture| capture.start(&server)).transpose()?;
     server.joined.warnings.iter().for_each(|warning| output::say(warning));
     hints::before(&options.command[0]);
 
@@ -92,6 +97,9 @@ pub fn main(options: Options) -> Result<u8, String> {
     let status = stand_in::serve(held, &server)?;
     let took = started.elapsed();
     let _ = server.client.ask::<()>(Request::Settle { guest });
+    if let Some(Err(message)) = capture.map(|capture| capture.finish()) {
+        output::say(&message);
+    }
     stand_in::print_notices(&server);
     let exit = match status {
         Status::Exited(code) => code,

@@ -1,5 +1,6 @@
 //! The flags of `weir run`.
 
+use crate::capture::CaptureFlags;
 use crate::policy::PolicyFlags;
 use netweir_control::{Ports, Publish, ServerSettings, Settings, Uplink, is_name_character};
 use std::ffi::OsString;
@@ -19,6 +20,7 @@ Exit status: the command's; 125 if weir failed, 126 if the command cannot be run
 Examples:
   weir run --rate 8mbit -- curl -O https://example.org/big.iso
   weir run --allow pypi.org --allow files.pythonhosted.org -- pip install numpy
+  weir run --capture out.pcapng --capture-keys -- curl https://example.org
   weir run --profile 3g --loopback all -- make test
   weir run --vif /bulk --weight 2 -- rsync -a photos backup:
   weir run -p 8080:80 --summary -- python3 -m http.server 80")]
@@ -36,6 +38,9 @@ pub struct Options {
     /// All TCP leaves through this http:// or socks5:// proxy, after the rules, or fails; env takes https_proxy's
     #[arg(long, value_name = "URL|env", help_heading = "Firewall")]
     proxy: Option<String>,
+
+    #[command(flatten)]
+    pub capture: CaptureFlags,
 
     /// Join the shared server in this VIF; a policy then makes a child of it for this command
     #[arg(long, value_name = "PATH", help_heading = "Guest")]
@@ -110,7 +115,7 @@ impl Options {
             uplink,
             learn: self.learn.is_some(),
             loopback: self.loopback.clone().unwrap_or_default(),
-            pids: self.pids,
+            pids: self.pids || self.capture.is_wanted(),
             disabled: variable("WEIR_DISABLE")
                 .split(',')
                 .filter(|word| !word.is_empty())
@@ -126,6 +131,7 @@ impl Options {
         pinned
             || self.loopback.is_some()
             || self.pids
+            || self.capture.is_wanted()
             || self.proxy.is_some()
             || self.needs_traffic()
             || !self.publish.is_empty()

@@ -95,10 +95,15 @@ fn with_pointers(words: &[impl AsRef<OsStr>], call: impl FnOnce(&[*const libc::c
 /// Becomes `command`, found as `env` finds it, with one more environment variable.
 /// Unlike `std`, it leaves signal masks and actions alone. Returns only on failure.
 pub fn exec(command: &[impl AsRef<OsStr>], variable: (&str, &str)) -> Errno {
-    // SAFETY: one thread, so nobody is reading the environment.
-    unsafe { std::env::set_var(variable.0, variable.1) };
+    set_variable(variable.0, variable.1);
     // SAFETY: a null-terminated array of at least one C string.
     with_pointers(command, |words| unsafe { libc::execvp(words[0], words.as_ptr()) }.into())
+}
+
+/// Puts a variable in the environment, before [`exec`].
+pub fn set_variable(name: &str, value: impl AsRef<OsStr>) {
+    // SAFETY: one thread, so nobody is reading the environment.
+    unsafe { std::env::set_var(name, value) };
 }
 
 /// Takes a variable out of the environment, before [`exec`].
