@@ -3,11 +3,29 @@
 //! The machine's speed drifts by more than the difference, so both stay open and take turns, and so does
 //! a second copy of the first, which shows the noise.
 
+use crate::agent::Request;
+use crate::agent::link::Direction;
+use crate::agent::services::Service;
+use crate::clock;
+use crate::contender::Contender;
 use crate::markdown::{percent, spread};
+use crate::options::Options;
 use crate::stats::{self, Summary};
+use crate::testbed::Testbed;
+use crate::transfer::Transfer;
 use crate::verdict::Verdict;
 use anyhow::{Context, Result};
 use serde::Serialize;
+
+pub const TURN: f64 = 0.1;
+const TURNS_A_SECOND: u32 = 3;
+/// Left out of each turn: what the last one left in the buffers.
+const RAMP: f64 = 0.02;
+pub const TCP_WORKLOADS: [(&str, Option<Direction>); 3] = [
+    ("TCP up, Gbit/s", Some(Direction::Up)),
+    ("TCP down, Gbit/s", Some(Direction::Down)),
+    ("TCP round trip, µs", None),
+];
 
 /// A figure for each round: of the base, of its copy, and of the challenger.
 #[derive(Default)]
@@ -59,12 +77,44 @@ impl Rounds {
 
 impl Duel {
     /// The base, the challenger, the cost and the noise.
-    pub fn judge(&self, most_cost: f64) -> (Vec<String>, Option<Verdict>) {
+    pub fn cells(&self) -> Vec<String> {
         let Summary { median, min, max } = self.cost;
         let cost = format!("{median:.3} ({min:.2}-{max:.2})");
-        let cells = vec![spread(self.base), spread(self.challenger), cost, percent(Some(self.noise))];
-        (cells, Some(Verdict::of_cost(median, most_cost, self.noise)))
+        vec![spread(self.base), spread(self.challenger), cost, percent(Some(self.noise))]
     }
+
+    pub fn judge(&self, most_cost: f64) -> (Vec<String>, Option<Verdict>) {
+        (self.cells(), Some(Verdict::of_cost(self.cost.median, most_cost, self.noise)))
+    }
+}
+
+/// The throughput of the base, its copy and the challenger, or without a direction their round trip.
+pub fn of_tcp(
+    testbed: &mut Testbed,
+    sides: &[Contender; 3],
+    direction: Option<Direction>,
+    options: &Options,
+) -> Result<Duel> {
+    let server = testbed.serve(Service::Echo)?;
+    let (mut rounds, turns) = (Rounds::default(), options.seconds * TURNS_A_SECOND);
+    for _ in 0..options.rounds {
+        if let Some(direction) = direction {
+            let [a, b, c] = sides.each_ref().map(|side| Transfer::open(testbed, side, direction, 1));
+            rounds.play(&mut [a?, b?, c?], turns, |transfer| {
+                let start = clock::now();
+                Ok(transfer.run(start + TURN)?.mean_rate(start + RAMP, start + TURN) / 1e9)
+            })?;
+        } else {
+            let [a, b, c] = sides.each_ref().map(|side| {
+                let mut guest = testbed.guest(side)?;
+                guest.ask::<usize>(Request::Connect { server, count: 1, until: clock::now() + 5.0 }).map(|_| guest)
+            });
+            rounds.play(&mut [a?, b?, c?], turns, |guest| {
+                Ok(guest.ask::<f64>(Request::PingPong { until: clock::now() + TURN })? * 1e6)
+            })?;
+        }
+    }
+    rounds.duel(direction.is_none())
 }
 
 #[cfg(test)]

@@ -77,6 +77,11 @@ fn benchmark(options: &Options) -> Result<()> {
             Section::Control => ("control", sections::control::run(&field)),
             Section::Limiters => ("limiters", sections::limiters::run(&field)),
             Section::Impaired => ("impaired", sections::impaired::run(&field)),
+            Section::Rules => ("rules", sections::rules::run(&field, options)),
+            Section::Filters => ("filters", sections::filters::run(&field, options)),
+            Section::Goodput => ("goodput", sections::goodput::run(&field, options)),
+            Section::Capture => ("capture", sections::capture::run(&field, options)),
+            Section::Divert => ("divert", sections::divert::run(&field, options)),
         };
         json[name] = report.json;
         save(options, &json)?;

@@ -72,6 +72,16 @@ pub enum Section {
     Limiters,
     /// Goodput under delay and loss
     Impaired,
+    /// What 100,000 rules cost
+    Rules,
+    /// Compiled filters beside libpcap's interpreter, and their load time
+    Filters,
+    /// Goodput under a filter, and beside packets that it drops
+    Goodput,
+    /// A capture at 5 Gbit/s
+    Capture,
+    /// What a diversion through cat costs
+    Divert,
 }
 
 #[derive(Args)]
@@ -82,10 +92,10 @@ pub struct Options {
     /// Only these workloads, in speed and remedies
     #[arg(long, value_name = "WORKLOAD", value_delimiter = ',')]
     pub only: Vec<Workload>,
-    /// Rounds in speed, remedies, recovery, depth and breadth
+    /// Rounds, in the sections that have them
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = value_parser!(u16).range(1..=100))]
     pub rounds: u16,
-    /// The length of one run in speed, remedies, depth and breadth
+    /// The length of one run in speed, remedies, depth, breadth, rules and divert
     #[arg(long, value_name = "S", default_value_t = 2, value_parser = value_parser!(u32).range(1..=60))]
     pub seconds: u32,
     /// A binary to measure; later ones are compared with the first [default: weir beside this program]

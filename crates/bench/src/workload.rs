@@ -4,6 +4,7 @@ use crate::agent::Request;
 use crate::agent::processes::cpu_between;
 use crate::agent::services::{PAGE_PATH, Service};
 use crate::contender::Contender;
+use crate::session::Session;
 use crate::stats::Summary;
 use crate::testbed::Testbed;
 use crate::tools::{self, Reading};
@@ -172,6 +173,14 @@ impl Tool {
         let reading = output.map_or(Ok(None), |output| self.parse(&output))?;
         Ok(reading.map(|reading| Spent { reading, cpu_seconds }))
     }
+}
+
+/// Thousands of HTTP connections a second, for one second.
+pub fn connection_rate(guest: &mut Session, server: SocketAddr) -> Result<f64> {
+    let command = Tool::Wrk.command(server, 1);
+    let argv = command.split(' ').chain(["-H", "Connection: close"]).map(String::from).collect();
+    let output: Option<String> = guest.ask(Request::Run { argv, limit: 1.0 + GRACE })?;
+    Ok(tools::wrk(&output.context("wrk stalled")?)?.value)
 }
 
 /// Ticks are too coarse for so light a load, so this counts the run time of the lab's processes:

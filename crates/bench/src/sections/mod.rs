@@ -2,10 +2,14 @@
 
 pub mod background;
 pub mod breadth;
+pub mod capture;
 pub mod control;
 pub mod delay;
 pub mod depth;
+pub mod divert;
 pub mod example;
+pub mod filters;
+pub mod goodput;
 pub mod impaired;
 pub mod limiters;
 pub mod memory;
@@ -13,6 +17,7 @@ pub mod priority;
 pub mod rate;
 pub mod recovery;
 pub mod remedies;
+pub mod rules;
 pub mod shares;
 pub mod speed;
 
