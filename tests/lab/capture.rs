@@ -331,8 +331,7 @@ fn tshark_lists_and_captures_a_vif_through_the_extcap_entry() {
     scene.host(&format!("mkdir extcap; cat >extcap/weir <<'END'\n{entry}END\nchmod +x extcap/weir")).run();
     let mut guest = scene.guest_with("--name g");
     let tshark = "WIRESHARK_EXTCAP_DIR=$HOME/extcap tshark";
-    let live =
-        scene.host(&format!("{tshark} -ni weir:g:/ -f 'dst port 7001' -c 2 -T fields -e tcp.dstport")).start();
+    let live = scene.host(&format!("{tshark} -ni weir:g:/ -f 'dst port 7001' -c 2 -T fields -e tcp.dstport")).start();
     eventually("tshark captures", || scene.vif("g:/")["captures"] == 1);
     let _servers = [7000, 7001].map(|port| scene.server_on(port, &mut guest));
     assert_eq!(live.exits().stdout, "7001\n7001\n");

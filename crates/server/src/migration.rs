@@ -22,7 +22,9 @@ pub const OURS: Files = Files { state: fixed::STATE, policy: fixed::POLICY, pool
 pub fn prepare(files: Files) -> Result<u32, String> {
     let version = State::version_in(files.state).ok_or("this is not a server's process; use `weir run`")?;
     if !(1..=VERSION).contains(&version) {
-        return Err(format!("the server's state has version {version}, and this binary reads up to version {VERSION}"));
+        return Err(format!(
+            "the server's state has version {version}, and this binary reads version {VERSION} or earlier"
+        ));
     }
     if version < VERSION {
         let grown = mapping::grow::<State>(files.state).and(mapping::grow::<Policies>(files.policy));

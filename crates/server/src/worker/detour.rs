@@ -14,7 +14,7 @@ use netweir_tree::{Direction, Framing};
 use netweir_wire::detour::Tap;
 use netweir_wire::{Device, Frame, OFFLOAD_HEADER, PASSED_ADDRESS, Segment, cut};
 
-fn device_of(exit: Handle) -> Device {
+pub fn device_of(exit: Handle) -> Device {
     if matches!(exit, Handle::RelayTap | Handle::GuestTap) { Device::Link } else { Device::Loopback }
 }
 

@@ -4,6 +4,7 @@
 //! though a datagram on its way up may have a new destination, which the lists then judge.
 
 use super::Worker;
+use super::detour::device_of;
 use super::gates::Leg;
 use super::internal::ends;
 use super::timers::Timer;
@@ -96,7 +97,7 @@ impl Worker {
             Direction::BOTH.into_iter().find(|&direction| label(self.serial_of(tag.guest), direction) == given)?;
         let leg = Leg { tag, direction, after: Some(self.state.outlets[row].subject.get().vif()) };
         // Its checksums are made anew.
-        let rebuilt = || build::frames(Device::Loopback, &packet.ip, packet.payload.to_vec(), 0).pop();
+        let rebuilt = |device| build::frames(device, &packet.ip, packet.payload.to_vec(), 0).pop();
         let fits = packet.payload.len() + packet.ip.header_size() <= MTU;
         match route {
             Route::Syn => {
@@ -107,11 +108,11 @@ impl Worker {
             Route::Segment(exit) => {
                 let (own, remote) = if direction == Direction::Up { (from, to) } else { (to, from) };
                 let leg = Leg { tag: self.tag_of_segment(tag.guest, own, remote), ..leg };
-                rebuilt().filter(|_| fits).map(|frame| self.carry_segment(leg, exit, &frame))
+                rebuilt(device_of(exit)).filter(|_| fits).map(|frame| self.carry_segment(leg, exit, &frame))
             }
             Route::Conversation(id, generation) => {
                 let known = self.berth(FlowRef::Conversation(id, generation)).map(|_| &self.state.conversations[id]);
-                let whole = known.filter(|talk| talk.internal.get()).and_then(|_| rebuilt());
+                let whole = known.filter(|talk| talk.internal.get()).and_then(|_| rebuilt(Device::Loopback));
                 let data = match (&whole, protocol) {
                     (Some(frame), _) => frame,
                     (None, Protocol::UDP) => Udp::parse(&packet.ip, packet.payload).filter(Udp::is_whole)?.data,
