@@ -79,7 +79,7 @@ fn mistakes_are_named_and_change_nothing() {
         scene.host(&format!("weir {line}")).fails_with(words);
     }
     for (line, words) in [
-        ("vif add /b --match 'port http'", "not a port"),
+        ("vif add /b --match 'port 99999'", "not a port"),
         ("vif add /b --owner stranger", "no user"),
         ("vif add /b --loss 5", "5%"),
         ("vif move x /a", "4242:3"),
