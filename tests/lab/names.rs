@@ -114,6 +114,8 @@ fn lookups_cannot_go_round_us_through_a_daemons_socket() {
         scene.root("mkdir -p /run/nscd /run/systemd/resolve").run();
         let mut daemon = scene.root("peer.py").peer();
         daemon.does(&format!("listen_unix {socket}"));
+        // Or the lab's own `setpriv` would wait for nscd's answers.
+        daemon.does("hang_up_on_clients");
 
         let mut guest = scene.guest();
         guest.answers(&format!("connect_unix {socket}"), "unreachable");

@@ -481,6 +481,13 @@ class Peer:
         if not path.startswith("@"):
             os.chmod(path, 0o666)
 
+    def hang_up_on_clients(self):
+        def hang_up(listener):
+            while True:
+                listener.accept()[0].close()
+
+        in_background(hang_up, self.listener)
+
     def connect_unix(self, path):
         with socket.socket(socket.AF_UNIX) as client:
             return "ok" if client.connect_ex(path) == 0 else "unreachable"
