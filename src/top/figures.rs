@@ -43,7 +43,7 @@ pub fn graph(readings: &[f64], limit: Option<u64>, width: usize) -> String {
 /// A word of policy, and its value in a lane unless that is the default.
 type Word = (&'static str, fn(&Lane) -> Option<String>);
 
-const WORDS: [Word; 11] = [
+const WORDS: [Word; 12] = [
     ("block", |lane| (lane.block != Block::None).then(|| format!("{:?}", lane.block).to_lowercase())),
     ("priority", |lane| (lane.priority != 0).then(|| lane.priority.to_string())),
     ("weight", |lane| (lane.weight > 1).then(|| lane.weight.to_string())),
@@ -59,6 +59,7 @@ const WORDS: [Word; 11] = [
         Queue::Packets(depth) => Some(format!("{depth}p")),
     }),
     ("trace", |lane| lane.trace.clone()),
+    ("filter", |lane| lane.filter.clone()),
 ];
 
 /// All but the ceilings. Values that differ by direction are `UP,DOWN`.
@@ -68,7 +69,13 @@ pub fn policy(vif: &Vif) -> String {
         both => Some(format!("{word} {}", both.map(|value| value.unwrap_or("-".into())).join(","))),
     });
     let matching = vif.matching.iter().filter(|rule| !rule.is_empty()).map(|rule| format!("match {rule}"));
-    words.chain(matching).collect::<Vec<_>>().join("  ")
+    let marks = [
+        vif.allow.map(|rules| format!("allow {rules}")),
+        (vif.deny > 0).then(|| format!("deny {}", vif.deny)),
+        vif.divert.as_ref().map(|_| "diverted".into()),
+        (vif.captures > 0).then(|| "captured".into()),
+    ];
+    marks.into_iter().flatten().chain(words).chain(matching).collect::<Vec<_>>().join("  ")
 }
 
 #[cfg(test)]
@@ -81,6 +88,13 @@ mod tests {
         assert_eq!(numbers.map(short), ["0", "999", "1.00k", "10.0k", "100k", "4.10M", "1.00T"]);
         assert_eq!(numbers.map(round), ["0", "999", "1k", "10k", "100k", "4.1M", "1T"]);
         assert_eq!([0, 250, 50_000, 1_500_000].map(time), ["0", "250us", "50ms", "1.5s"]);
+    }
+
+    #[test]
+    fn lists_are_shown_by_their_sizes() {
+        let up = Lane { filter: Some("tcp".into()), ..Lane::default() };
+        let vif = Vif { allow: Some(0), deny: 2, captures: 1, up, ..Vif::default() };
+        assert_eq!(policy(&vif), "allow 0  deny 2  captured  filter tcp,-");
     }
 
     #[test]
