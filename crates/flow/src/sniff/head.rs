@@ -61,6 +61,12 @@ impl Head {
         }
     }
 
+    /// How many of the last bytes are of a `Host` that has not ended.
+    pub fn unjudged(&self, text: &Name) -> usize {
+        let is_in_host = (self.place, self.field) == (Place::Value as u8, Field::Host as u8) && !text.is_empty();
+        if is_in_host { text.size() + usize::from(self.after_return != 0) } else { 0 }
+    }
+
     /// `text` holds a field's name, and then its value.
     pub fn read(&mut self, byte: u8, text: &mut Name) -> Read {
         let (Some(place), Some(field)) = (stored(self.place), stored(self.field)) else { return Read::Unreadable };
@@ -88,6 +94,7 @@ impl Head {
             (Place::Name, b':') => return self.end_name(text),
             (Place::Name, _) if !byte.is_ascii_graphic() => self.is_padded = 1,
             (Place::Value, _) if field == Field::Other || (is_blank && text.is_empty()) => {}
+            (Place::Value, _) if text.is_full() => return Read::Unreadable,
             (Place::Name | Place::Value, _) => text.push(byte),
         }
         Read::More

@@ -120,6 +120,12 @@ impl Sniffer {
         self.name.as_str()
     }
 
+    /// After `More`: how many of the last bytes, a few hundred at most, are a `Host` whose line has not ended.
+    /// They must not pass yet, since some servers take the end of a stream for the end of its request.
+    pub fn unjudged(&self) -> usize {
+        if matches!(self.stage(), Stage::Head | Stage::Trailers) { self.head.unjudged(&self.name) } else { 0 }
+    }
+
     /// How many coming bytes need no look; `u64::MAX` if none ever will.
     pub fn opaque(&self) -> u64 {
         match self.stage() {

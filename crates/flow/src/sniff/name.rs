@@ -24,6 +24,14 @@ impl Name {
         self.size == 0
     }
 
+    pub fn size(&self) -> usize {
+        self.size.into()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.size() >= self.bytes.len()
+    }
+
     pub fn push(&mut self, byte: u8) {
         if let Some(place) = self.bytes.get_mut(usize::from(self.size)) {
             *place = byte.to_ascii_lowercase();

@@ -203,6 +203,16 @@ fn the_last_byte_of_a_name_waits_for_the_verdict() {
 }
 
 #[test]
+fn a_host_is_unjudged_until_its_line_ends() {
+    let unjudged = |rest: &str| after(format!("GET / HTTP/1.1\r\n{rest}").as_bytes()).unjudged();
+    assert_eq!(
+        ["Host", "Host: ", "Host: ab", "Host: ab \r", "Host: ab\r\n", "X: ab"].map(unjudged),
+        [0, 0, 2, 4, 0, 0]
+    );
+    assert_eq!(names(format!("GET / HTTP/1.1\r\nHost: {}", "a".repeat(300)).as_bytes()), [UNREADABLE]);
+}
+
+#[test]
 fn only_the_first_head_is_the_first() {
     let place = |text: &str| Some(after(text.as_bytes())).map(|it| (it.is_in_head(), it.is_in_first_head())).unwrap();
     assert_eq!(
