@@ -64,7 +64,7 @@ impl Peer {
 
 /// A shell line that prints whether a TCP connection can be made. Unlike a peer's, it takes names in both families.
 pub fn knock(host: &str, port: u16) -> String {
-    format!("bash -c 'if (: </dev/tcp/{host}/{port}) 2>/dev/null; then echo open; else echo shut; fi'")
+    format!("timeout 20 bash -c 'if (: </dev/tcp/{host}/{port}) 2>/dev/null; then echo open; else echo shut; fi'")
 }
 
 #[test]
@@ -170,6 +170,15 @@ fn a_name_is_found_however_its_bytes_are_split() {
 }
 
 #[test]
+fn a_request_that_is_cut_short_does_not_slip_its_host_through() {
+    let scene = Scene::new();
+    let (_resolver, _sites) = (scene.name_service(""), scene.sites());
+    scene.host("web.py cut site.test native.test").prints("HTTP/1.1");
+    scene.host("weir run --allow site.test -- web.py cut site.test other.test").prints("refused");
+    scene.assert_seen("visits", "native.test");
+}
+
+#[test]
 fn streams_pass_whole_under_name_rules() {
     let scene = Scene::new();
     let (_resolver, _sites, _far) = (scene.name_service(""), scene.sites(), scene.echoes(&["$REMOTE 7000"]));
@@ -236,6 +245,7 @@ fn the_hosts_loopback_and_link_local_addresses_are_closed_unless_named() {
         host.does("echo_service $LOOPBACK 7001");
         let link_local = format!("sh {}", knock(&format!("{far}{}", scene.pick("", "%eth0")), 7000));
 
+        host.answers(&link_local, "open");
         let mut guest = scene.guest_with("--allow '*'");
         guest.reaches("$REMOTE 7000");
         guest.is_refused("$LOOPBACK 7000");

@@ -3,6 +3,7 @@
 
 web.py serve ADDRESS       HTTP and HTTPS. Each name that reaches it is added to ./visits.
 web.py http PEER HOST...   A request for each HOST, on one connection.
+web.py cut PEER HOST       A request that ends with its host, in the middle of that line.
 web.py tls PEER NAME       A handshake, with each hello cut into small records.
 web.py quic PEER PORT      A datagram like a client's first, to an echo.
 
@@ -86,6 +87,13 @@ def ask(peer, *hosts):
         print(response.read().decode(), end="")
 
 
+def ask_and_end(peer, host):
+    stream = socket.create_connection((peer, 80))
+    trickle(stream, f"GET / HTTP/1.1\r\nHost: {host}".encode())
+    stream.shutdown(socket.SHUT_WR)
+    print(stream.recv(8).decode() or "refused")
+
+
 def recut(records):
     """The same handshake in more records."""
     while records:
@@ -112,7 +120,7 @@ def shake_hands(peer, name):
             incoming.write(stream.recv(65536) or sys.exit("the server closed the connection"))
 
 
-def send_initial(peer, port):
+def probe(peer, port):
     family, kind, _, _, address = socket.getaddrinfo(peer, port, type=socket.SOCK_DGRAM)[0]
     with socket.socket(family, kind) as datagrams:
         datagrams.connect(address)
@@ -121,7 +129,7 @@ def send_initial(peer, port):
 
 
 def main():
-    roles = {"serve": serve, "http": ask, "tls": shake_hands, "quic": send_initial}
+    roles = {"serve": serve, "http": ask, "cut": ask_and_end, "tls": shake_hands, "quic": probe}
     try:
         roles[sys.argv[1]](*sys.argv[2:])
     except ConnectionError:
