@@ -53,9 +53,6 @@ impl Prepared {
     }
 
     pub fn start(self, server: &Running) -> Result<Writer, String> {
-        if server.joined.revision < 1 {
-            return Err("the server is too old for --capture; run `weir upgrade`".into());
-        }
         let request = Request::Capture { path: String::new(), guest: Some(server.joined.guest.id), filter: None };
         Writer::start(&server.client, request, self.destination, Plan { keys: self.keys, count: None, is_quiet: true })
     }

@@ -79,9 +79,6 @@ pub fn main(options: Options) -> Result<u8, String> {
         None => netweir_server::start(&options::private_server(&settings), guest)?,
     };
     let guest = Some(server.joined.guest.id);
-    if (settings.learn || has_proxy) && server.joined.revision < 1 {
-        return Err("the server is too old for --learn and --proxy; run `weir upgrade`".into());
-    }
     for &ports in &options.publish {
         if let Err(error) = server.client.ask::<()>(Request::Publish { ports, guest }) {
             drop(held);
