@@ -1,6 +1,5 @@
 //! A guest's kernel leaves TCP and UDP checksums to its device, and tcpdump would call them wrong.
 
-use etherparse::checksum::Sum16BitWords;
 use netweir_wire::{Frame, TCP, UDP};
 use std::net::IpAddr;
 
@@ -15,16 +14,28 @@ pub fn finish(frame: &mut [u8]) {
         _ => return,
     };
     let Ok(size) = u16::try_from(message.len()) else { return };
-    let add = |sum: Sum16BitWords, address| match address {
-        IpAddr::V4(v4) => sum.add_slice(&v4.octets()),
-        IpAddr::V6(v6) => sum.add_slice(&v6.octets()),
+    let address = |address| match address {
+        IpAddr::V4(v4) => sum(&v4.octets()),
+        IpAddr::V6(v6) => sum(&v6.octets()),
     };
-    let pseudo_header = [ip.source, ip.destination].into_iter().fold(Sum16BitWords::new(), add);
-    let sum = pseudo_header.add_2bytes([0, ip.protocol]).add_2bytes(size.to_be_bytes());
-    let sum = sum.add_slice(&message[..at]).add_slice(&message[at + 2..]);
-    let sum = if ip.protocol == UDP { sum.to_ones_complement_with_no_zero() } else { sum.ones_complement() };
+    let pseudo_header =
+        address(ip.source) + address(ip.destination) + sum(&[0, ip.protocol]) + sum(&size.to_be_bytes());
+    let total = pseudo_header + sum(&message[..at]) + sum(&message[at + 2..]);
+    // In ones' complement, 65535 is zero, and it is how UDP writes a checksum of zero.
+    let checksum = match u16::try_from(total % 0xffff).unwrap_or(0) {
+        0 if ip.protocol == TCP => 0,
+        rest => !rest,
+    };
     let place = message.as_ptr().addr() - frame.as_ptr().addr() + at;
-    frame[place..place + 2].copy_from_slice(&sum.to_ne_bytes());
+    frame[place..place + 2].copy_from_slice(&checksum.to_ne_bytes());
+}
+
+/// Of the 16-bit words, modulo 65535. This form is vectorised, which a capture at full speed needs.
+fn sum(bytes: &[u8]) -> u64 {
+    let ((words, rest), mut last) = (bytes.as_chunks(), [0; 4]);
+    last[..rest.len()].copy_from_slice(rest);
+    let value = |word: &[u8; 4]| u64::from(u32::from_ne_bytes(*word));
+    words.iter().map(value).fold(value(&last), u64::wrapping_add)
 }
 
 #[cfg(test)]
@@ -46,7 +57,9 @@ mod tests {
 
     #[test]
     fn only_the_checksum_changes() {
-        for (right, place) in [0, 1, 1401, 65_000].into_iter().flat_map(|size| frames(&vec![0xe7; size])) {
+        let sizes = [0, 1, 3, 1401, 65_000].map(|size| vec![0xe7; size]);
+        let every_sum = (0..=u16::MAX).map(|word| word.to_be_bytes().to_vec());
+        for (right, place) in sizes.into_iter().chain(every_sum).flat_map(|data| frames(&data)) {
             let mut frame = right.clone();
             frame[place..place + 2].fill(1);
             finish(&mut frame);

@@ -38,10 +38,12 @@ fn through_tee_everything_arrives_and_is_seen() {
         assert_eq!(tap.ends_on(scene, scene.pick("INT", "TERM")), "");
         assert_eq!(scene.vif("g:/")["divert"], json!(null));
         scene.server_on(7003, &mut guest);
-        for (expression, least) in [("port 7000", 2), ("dst port 7001", 680), ("src port 7001", 680)] {
+        for (expression, least) in
+            [("port 7000", 2), ("udp and greater 4000", 2), ("dst port 7001", 680), ("src port 7001", 680)]
+        {
             assert!(scene.tcpdump("seen.pcap", expression).len() >= least, "{expression}");
         }
-        assert_eq!(scene.tcpdump("seen.pcap", "greater 1515 or port 7003"), [""; 0]);
+        assert_eq!(scene.tcpdump("seen.pcap", "'(tcp and greater 1515) or port 7003'"), [""; 0]);
         assert!(!scene.tcpdump("seen.pcap", "-vv tcp").concat().contains("incorrect"));
     });
 }
