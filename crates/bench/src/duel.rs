@@ -89,10 +89,12 @@ impl Duel {
 }
 
 /// The throughput of the base, its copy and the challenger, or without a direction their round trip.
+/// A slow challenger gets `rest` seconds after each turn, in which it goes on filling its buffers.
 pub fn of_tcp(
     testbed: &mut Testbed,
     sides: &[Contender; 3],
     direction: Option<Direction>,
+    rest: f64,
     options: &Options,
 ) -> Result<Duel> {
     let server = testbed.serve(Service::Echo)?;
@@ -100,9 +102,11 @@ pub fn of_tcp(
     for _ in 0..options.rounds {
         if let Some(direction) = direction {
             let [a, b, c] = sides.each_ref().map(|side| Transfer::open(testbed, side, direction, 1));
-            rounds.play(&mut [a?, b?, c?], turns, |transfer| {
+            rounds.play(&mut [(a?, 0.0), (b?, 0.0), (c?, rest)], turns, |(transfer, rest)| {
                 let start = clock::now();
-                Ok(transfer.run(start + TURN)?.mean_rate(start + RAMP, start + TURN) / 1e9)
+                let timeline = transfer.run(start + TURN)?;
+                clock::sleep(*rest);
+                Ok(timeline.mean_rate(start + RAMP, start + TURN) / 1e9)
             })?;
         } else {
             let [a, b, c] = sides.each_ref().map(|side| {

@@ -33,5 +33,5 @@ fn measure(field: &Field, options: &Options, policy: &str, direction: Option<Dir
     let paths = ["/a".into(), "/b".into()].into_iter().chain((1..=DEPTH).map(|depth| "/deep".repeat(depth)));
     testbed.script(weir, &paths.map(|path| format!("weir vif add {path} {policy}\n")).collect::<String>())?;
     let sides = ["/a", "/b", &"/deep".repeat(DEPTH)].map(|path| weir.with(&format!("--vif {path}")));
-    duel::of_tcp(&mut testbed, &sides, direction, options)
+    duel::of_tcp(&mut testbed, &sides, direction, 0.0, options)
 }

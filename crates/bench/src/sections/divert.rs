@@ -9,6 +9,7 @@ use crate::options::Options;
 use crate::testbed::Testbed;
 use anyhow::Result;
 
+const REST: f64 = 0.2;
 const SET_UP: &str = "\
 for vif in a b diverted; do weir vif add /$vif; done
 weir divert /diverted -- cat </dev/null >said 2>&1 &
@@ -32,5 +33,5 @@ fn measure(field: &Field, options: &Options, direction: Option<Direction>) -> Re
     let (mut testbed, weir) = (Testbed::new(field)?, &field.weirs[0]);
     testbed.script(weir, SET_UP)?;
     let sides = ["/a", "/b", "/diverted"].map(|path| weir.with(&format!("--vif {path}")));
-    duel::of_tcp(&mut testbed, &sides, direction, options)
+    duel::of_tcp(&mut testbed, &sides, direction, REST, options)
 }

@@ -20,7 +20,7 @@ pub fn run(field: &Field, options: &Options) -> Report {
     let mut findings = Findings::new(&["workload", "no rules", &format!("{RULES} rules"), "cost", "noise"]);
     for (name, direction) in TCP_WORKLOADS.into_iter().filter(|(_, direction)| direction.is_some()) {
         let duel =
-            prepare(field).and_then(|(mut testbed, sides)| duel::of_tcp(&mut testbed, &sides, direction, options));
+            prepare(field).and_then(|(mut testbed, sides)| duel::of_tcp(&mut testbed, &sides, direction, 0.0, options));
         findings.add(&[name], duel, |duel| duel.judge(MOST_THROUGHPUT_COST));
     }
     findings.add(&[Workload::HttpFresh.title()], connections(field, options), |duel| duel.judge(MOST_CONNECTION_COST));
