@@ -189,6 +189,7 @@ impl Worker {
 
     fn look_for_hosts(&mut self, id: u32, sight: &mut Sight, bytes: &[u8], urgent: bool) -> Look {
         let (flow, annex, mut rest) = (&self.state.flows[id], &self.state.annexes[id as usize], bytes);
+        let before = sight.sniffer;
         loop {
             let (size, found) = sight.sniffer.feed(rest);
             rest = &rest[size..];
@@ -208,6 +209,17 @@ impl Worker {
         let mut without = Sight::new_zeroed().sniffer;
         if urgent && sight.cleared[0] == 0 && (without.feed(&bytes[1..]).1 != Found::More || without.is_in_head()) {
             return self.unreadable(flow);
+        }
+        // A server may take the end of the stream for the end of a name, so no part of one passes before all of it.
+        let unjudged = sight.sniffer.unjudged();
+        if unjudged > 0 && self.chain(flow.vif()).has_names() {
+            let half = flow.stream.from(Side::Guest);
+            sight.sniffer = before;
+            return match bytes.len().saturating_sub(unjudged) {
+                0 if half.hung_up.get() || half.broken.get() => self.unreadable(flow),
+                0 => Look::Waiting,
+                size => self.look_for_hosts(id, sight, &bytes[..size], urgent),
+            };
         }
         let nameless = sight.cleared[0] == 0 && sight.sniffer.is_in_first_head() && annex.host.get().is_empty();
         if nameless && bytes.len() < HELD_SIZE && self.waits(id, Side::Guest, HELD_TIME) {
