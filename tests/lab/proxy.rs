@@ -32,7 +32,8 @@ fn connections_leave_through_the_proxy_by_name_or_address() {
         server.does("listen $REMOTE 7000");
         for kind in KINDS {
             let mut guest = scene.guest_with(&format!("--proxy {}", url(scene, kind, "me:se%2Ecret@")));
-            assert!(guest.ask("lookup site.test").starts_with("198.1"));
+            let stand_in = guest.ask("lookup site.test");
+            assert!(stand_in.starts_with("198.18.") || stand_in.starts_with("198.19."), "{stand_in}");
             for host in ["site.test", "$REMOTE"] {
                 guest.does(&format!("connect {host} 7000"));
                 assert_ne!(server.ask("accept"), scene.expand("$HOST"));

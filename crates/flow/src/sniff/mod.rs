@@ -40,7 +40,7 @@ pub struct Sniffer {
     is_later: u8,
     /// The byte that ended a name was read but not taken, and comes again: 1, or 2 in the first head.
     repeats: u8,
-    spare: [u8; 7],
+    spare: [u8; 5],
 }
 
 const _: () = assert!(size_of::<Sniffer>() <= 384);
@@ -120,10 +120,14 @@ impl Sniffer {
         self.name.as_str()
     }
 
-    /// After `More`: how many of the last bytes, a few hundred at most, are a `Host` whose line has not ended.
+    /// After `More`: how many of the last bytes, a few hundred at most, are a host that has not ended.
     /// They must not pass yet, since some servers take the end of a stream for the end of its request.
     pub fn unjudged(&self) -> usize {
-        if matches!(self.stage(), Stage::Head | Stage::Trailers) { self.head.unjudged(&self.name) } else { 0 }
+        match self.stage() {
+            Stage::Line | Stage::NextLine => self.line.unjudged(&self.name),
+            Stage::Head | Stage::Trailers => self.head.unjudged(&self.name),
+            _ => 0,
+        }
     }
 
     /// How many coming bytes need no look; `u64::MAX` if none ever will.
@@ -195,7 +199,7 @@ impl Sniffer {
             (_, Read::Unreadable) | (Stage::NextLine, Read::Other) => self.enter(Stage::Unreadable),
             (_, Read::Other) => self.enter(Stage::Opaque),
             (Stage::Tls, _) => self.is_later |= u8::from(self.tls.has_read_a_hello()),
-            (Stage::Line | Stage::NextLine, Read::Host | Read::End) => {
+            (Stage::Line | Stage::NextLine, _) if byte == b'\n' && read != Read::More => {
                 self.head = Head::after(&self.line);
                 self.enter(Stage::Head);
             }

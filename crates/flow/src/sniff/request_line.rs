@@ -20,6 +20,9 @@ pub(super) struct RequestLine {
     minor: u8,
     /// Servers would differ on its host or on where it ends.
     is_odd: u8,
+    /// Its target is an `http` or `https` URL, whose host is told without waiting for a version.
+    is_web: u8,
+    is_told: u8,
 }
 
 #[derive(Clone, Copy, PartialEq, TryFromBytes)]
@@ -66,7 +69,11 @@ impl RequestLine {
         self.method.strip_suffix(method).is_some_and(|before| before.ends_with(&[0]))
     }
 
-    /// `Host` and `End` both end the line.
+    /// How many of the last bytes are of a URL's host that has not ended.
+    pub fn unjudged(&self, name: &Name) -> usize {
+        if self.is_web != 0 && self.part == Part::Authority as u8 && !name.is_full() { name.size() } else { 0 }
+    }
+
     pub fn read(&mut self, byte: u8, name: &mut Name) -> Read {
         let Some(part) = stored(self.part) else { return Read::Unreadable };
         if part == Part::Before && is_blank(byte) {
@@ -88,13 +95,20 @@ impl RequestLine {
             (Part::Before | Part::Method, _) => return Read::Other,
             (Part::Gap, _) if self.is_method(b"CONNECT") => self.read_authority(byte, name),
             (Part::Gap | Part::Scheme, _) if byte.is_ascii_alphanumeric() || b"+-.".contains(&byte) => Part::Scheme,
-            (Part::Scheme, b':') => Part::Colon,
+            (Part::Scheme, b':') => {
+                self.is_web = u8::from(self.recent.ends_with(b"HTTP:") || self.recent.ends_with(b"HTTPS:"));
+                Part::Colon
+            }
             (Part::Colon, b'/') => Part::Slash,
             (Part::Slash, b'/') => Part::Authority,
             (Part::Authority, _) => self.read_authority(byte, name),
             _ => Part::Rest,
         };
         self.part = next as u8;
+        if (part, next) == (Part::Authority, Part::Rest) && self.is_web != 0 && name.finish() == Read::Host {
+            self.is_told = 1;
+            return Read::Host;
+        }
         Read::More
     }
 
@@ -114,13 +128,16 @@ impl RequestLine {
             b'/' | b'?' | b'#' => return Part::Rest,
             _ if is_blank(byte) => return Part::Rest,
             b'@' => name.clear(),
-            b'\\' => self.is_odd = 1,
             _ => name.push(byte),
         }
+        self.is_odd |= u8::from(byte == b'\\');
         Part::Authority
     }
 
     fn end(&mut self, name: &mut Name) -> Read {
+        if self.is_told != 0 {
+            name.clear();
+        }
         if !self.is_http() {
             // HTTP/0.9 has no version, and servers still take the host from its target.
             return if self.is_method(b"GET") && name.finish() == Read::Host { Read::Host } else { Read::Other };

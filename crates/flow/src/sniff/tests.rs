@@ -130,7 +130,7 @@ fn a_request_names_its_hosts_in_many_ways() {
     ] {
         assert_eq!(names(format!("{request}{NEXT}").as_bytes()), [hosts, &["next"]].concat(), "{request:?}");
     }
-    assert_eq!(names(b"GET http://a/\r\n"), ["a"]);
+    assert_eq!([names(b"GET http://a/\r\n"), names(b"GET ftp://a/\r\n")], [["a"]; 2]);
     assert_eq!(names(&[&b"CONNECT a:443 HTTP/1.1\r\n\r\n"[..], &greeting("b")].concat()), ["a", "b"]);
 }
 
@@ -157,7 +157,7 @@ fn a_request_that_servers_could_read_in_two_ways_is_unreadable() {
     for request in
         ["GET http://a\\@b/ HTTP/1.1\n", "GET / HTTP/1.1\rHost: a\n", "PUT / HTTP/1.0\nTransfer-Encoding: chunked\n\n"]
     {
-        assert_eq!(names(request.as_bytes()), [UNREADABLE], "{request:?}");
+        assert_eq!(names(request.as_bytes()).last().unwrap(), UNREADABLE, "{request:?}");
     }
 }
 
@@ -209,6 +209,11 @@ fn a_host_is_unjudged_until_its_line_ends() {
         ["Host", "Host: ", "Host: ab", "Host: ab \r", "Host: ab\r\n", "X: ab"].map(unjudged),
         [0, 0, 2, 4, 0, 0]
     );
+    assert_eq!(
+        [&b"GET http://me@ab"[..], b"GET http://ab/", b"PLAY rtsp://ab"].map(|it| after(it).unjudged()),
+        [2, 0, 0]
+    );
+    assert_eq!(names(b"POST HTTPS://a:1/"), ["a"]);
     assert_eq!(names(format!("GET / HTTP/1.1\r\nHost: {}", "a".repeat(300)).as_bytes()), [UNREADABLE]);
 }
 
