@@ -1,9 +1,9 @@
 #!/usr/bin/env python3
 """HTTP requests that are sent in scraps, for testing what the rules read.
 
-scraps.py serve ADDRESS PORT      answers each request with its body's digest; a line of input gets the hosts seen
-scraps.py ask ADDRESS PORT SEED   until a line of input: kept connections that each end with a forbidden host
-scraps.py urgent ADDRESS PORT     a Host header with an urgent byte in its name
+scraps.py serve ADDRESS PORT      Answers with each body's digest. A line of input gets the hosts.
+scraps.py ask ADDRESS PORT SEED   Until a line of input: connections that end in a forbidden host.
+scraps.py urgent ADDRESS PORT     A Host header with an urgent byte in its name.
 """
 
 import hashlib
@@ -95,8 +95,10 @@ def main():
     mode, address = sys.argv[1], (sys.argv[2], int(sys.argv[3]))
     if mode == "serve":
         serve(address)
+    elif mode == "urgent":
+        print(urgent(address))
     else:
-        print(urgent(address) if mode == "urgent" else ask(address, random.Random(sys.argv[4])), flush=True)
+        print(ask(address, random.Random(sys.argv[4])), flush=True)
 
 
 main()

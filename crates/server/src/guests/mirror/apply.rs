@@ -16,6 +16,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 /// Marks the routes that are ours to change.
 const OURS: RouteProtocol = RouteProtocol::Other(119);
+const LINK_LOCAL: Prefix = Prefix { ip: IpAddr::V6(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0)), length: 10 };
 /// Nobody has these. Routing through them keeps the neighbour table to one entry each.
 const GATEWAY_V4: Ipv4Addr = Ipv4Addr::new(169, 254, 255, 254);
 const GATEWAY_V6: Ipv6Addr = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0x7765, 0x6972);
@@ -31,7 +32,13 @@ pub fn apply(plan: &Plan, settings: &Settings, handles: Handles) -> Result<()> {
         let to = Prefix { ip: address.ip, length: if address.ip.is_ipv4() { 32 } else { 128 } };
         Route { to, kind: RouteType::Unicast.into(), source: None }
     };
-    match_routes(relay, &plan.addresses.iter().map(back).collect(), |route| {
+    // The kernel looks for a link-local destination only among the routes of the interface that it came by.
+    let on_link = plan.addresses.iter().any(|address| is_link_local(address.ip)).then(|| Route {
+        to: LINK_LOCAL,
+        kind: RouteType::Local.into(),
+        source: None,
+    });
+    match_routes(relay, &plan.addresses.iter().map(back).chain(on_link).collect(), |route| {
         let mut message = route_message(route, LOCAL_TABLE);
         message.attributes.push(RouteAttribute::Oif(relay_index(settings)));
         message
