@@ -55,7 +55,7 @@ pub fn main(options: &Options) -> Result<(), String> {
             flow.local.to_string(),
             flow.remote.to_string(),
             flow.state,
-            flow.path,
+            flow.why.map_or(flow.path.clone(), |why| format!("{} ({why})", flow.path)),
             output::size(flow.up_bytes),
             output::size(flow.down_bytes),
         ]

@@ -2,7 +2,7 @@
 
 use crate::output;
 use netweir_control::lists::{self, Entry};
-use netweir_control::{Policy, Way, proxies, words};
+use netweir_control::{FlowPath, Policy, Way, proxies, words};
 use std::path::{Path, PathBuf};
 
 // Each flag holds its own part of the policy. (clap would show a doc comment as help.)
@@ -64,6 +64,9 @@ pub struct PolicyFlags {
     /// Deliver packets at the times of a Mahimahi trace; or UP,DOWN, or none
     #[arg(long, value_name = "FILE", help_heading = "Policy")]
     trace: Option<String>,
+    /// With sockets, TCP runs at native speed wherever no policy needs its packets; frames is safer
+    #[arg(long = "path", value_name = "frames|sockets", help_heading = "Policy")]
+    flow_path: Option<FlowPath>,
     /// Refuse all but this HOST[:PORTS][/tcp|/udp]; may be repeated. none allows nothing, all lifts the list
     #[arg(long, value_name = "RULE", help_heading = "Firewall")]
     allow: Vec<Entry>,
@@ -115,7 +118,9 @@ impl PolicyFlags {
         parts.extend(
             self.filter.as_deref().map(word("filter")).transpose().map_err(|cause| format!("--filter: {cause}"))?,
         );
-        Ok(words::combine(parts.into_iter().map(|part| *part).chain([self.lists()?])))
+        Ok(words::combine(
+            parts.into_iter().map(|part| *part).chain([Policy { path: self.flow_path, ..self.lists()? }]),
+        ))
     }
 
     fn lists(&self) -> Result<Policy, String> {

@@ -13,8 +13,8 @@ mod witness;
 pub use options::Options;
 
 use crate::output;
-use netweir_control::Policy;
 use netweir_control::protocol::{Request, Traffic};
+use netweir_control::{Client, FlowPath, Policy};
 use netweir_server::Arrival;
 use netweir_server::guests::command::{Held, describe};
 use netweir_sys::process::{self, Status};
@@ -30,6 +30,7 @@ const REFUSED: u8 = 123;
 
 pub fn main(options: Options) -> Result<u8, String> {
     let (mut settings, mut policy) = (options.settings()?, options.policy.policy()?);
+    settings.sockets = policy.path.take() == Some(FlowPath::Sockets);
     netweir_server::guests::check_uplink(&settings.uplink)?;
     let report = options.report.as_deref().map(report::Destination::check).transpose()?;
     let learnt = options.learn.as_deref().map(learn::Destination::check).transpose()?;
@@ -55,6 +56,10 @@ pub fn main(options: Options) -> Result<u8, String> {
         None => None,
     };
 
+    let wants_sockets = settings.sockets;
+    let hindrance = wants_sockets.then(|| hindrance(shared.as_ref().map(|(client, _)| client))).flatten();
+    (settings.sockets, settings.neighbourly) = (wants_sockets && hindrance.is_none(), shared.is_some());
+
     // From here signals wait, to be passed on once there is a command.
     let callers_mask = Set::ALL.block_only();
     signal::ignore(libc::SIGCHLD, false);
@@ -71,6 +76,11 @@ pub fn main(options: Options) -> Result<u8, String> {
         become_command(&options.command, vif)
     };
     let (held, descriptors) = Held::spawn(&mut settings, run).map_err(|refusal| refusal.explain())?;
+    if wants_sockets && !settings.sockets {
+        let why =
+            hindrance.unwrap_or("another supervisor, such as an outer `weir run`, has the command's calls already");
+        output::say(&format!("--path sockets: {why}; using frames"));
+    }
     let limited =
         !policy.is_empty() || options.vif.is_some() || settings.uplink.is_pinned() || has_proxy || settings.learn;
     let guest = Arrival { settings: settings.clone(), policy, descriptors };
@@ -118,6 +128,12 @@ pub fn main(options: Options) -> Result<u8, String> {
         return Ok(REFUSED);
     }
     Ok(u8::try_from(exit).unwrap_or(crate::FAILURE))
+}
+
+/// What keeps a guest from being handed sockets, as far as can be told before it is made.
+fn hindrance(server: Option<&Client>) -> Option<&'static str> {
+    let anothers = server.is_some_and(|server| !server.is_own());
+    anothers.then_some("the server is another user's").or_else(netweir_server::guests::command::calls::lack)
 }
 
 /// In the guest. Returns only if the command cannot be run, with the status that `env` gives.

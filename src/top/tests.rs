@@ -31,6 +31,7 @@ fn flow(vif: &str, port: u16, down_bytes: u64) -> Flow {
         local: ([192, 0, 2, 1], port).into(),
         remote: ([198, 51, 100, 7], port).into(),
         path: "frames".into(),
+        why: None,
         state: "open".into(),
         up_bytes: 0,
         down_bytes,

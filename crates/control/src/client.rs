@@ -47,6 +47,11 @@ impl Client {
         Ok(Client { file: file.map_err(io::Error::from)? })
     }
 
+    /// Whether the server runs as this process's user.
+    pub fn is_own(&self) -> bool {
+        rustix::fs::fstat(&self.file).is_ok_and(|file| file.st_uid == rustix::process::geteuid().as_raw())
+    }
+
     pub fn ask<T: DeserializeOwned>(&self, request: Request) -> Result<T, Error> {
         self.ask_with(request, &[])
     }
@@ -54,9 +59,7 @@ impl Client {
     /// Sends descriptors along with the request.
     pub fn ask_with<T: DeserializeOwned>(&self, request: Request, fds: &[BorrowedFd]) -> Result<T, Error> {
         if request.revision() > 0 && self.ask::<Server>(Request::Status)?.revision < request.revision() {
-            return Err(Error::Refused(
-                "the server is too old for rules, filters, captures and proxies; run `weir upgrade`".into(),
-            ));
+            return Err(Error::Refused("the server is too old for this; run `weir upgrade`".into()));
         }
         let mut line = serde_json::to_vec(&Envelope { version: VERSION, request })?;
         if line.len() > LONGEST_REQUEST {

@@ -154,12 +154,18 @@ impl Reader<'_> {
                     single.allow = Some(lists::allow(allowed.clone()).map_err(wrong)?);
                 }
                 ("deny", _) => single.deny = Some(lists::rules(self.list(key, value)?).map_err(wrong)?),
+                ("path", _) => single.path = Some(scalar(value).and_then(|text| text.parse()).map_err(wrong)?),
                 ("owner", _) => vif.owner = Some(scalar(value).and_then(|user| (self.users)(&user)).map_err(wrong)?),
                 ("up", Some(keys)) => single.up = self.direction(keys, |policy| policy.up)?,
                 ("down", Some(keys)) => single.down = self.direction(keys, |policy| policy.down)?,
                 _ if WORDS.contains(&key) => both.push((key, self.word(key, value).map_err(wrong)?)),
                 ("dir", _) => return Err((offset, "give one direction like `up.delay = \"50ms\"`".into())),
-                _ => return Err((offset, unknown(key, &[&WORDS[..], &lists::WORDS, &["match", "owner"]].concat()))),
+                _ => {
+                    return Err((
+                        offset,
+                        unknown(key, &[&WORDS[..], &lists::WORDS, &["match", "owner", "path"]].concat()),
+                    ));
+                }
             }
         }
         vif.policy = words::combine(ranked(both).chain([single]));

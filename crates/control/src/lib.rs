@@ -26,7 +26,7 @@ pub use client::{Client, Error};
 pub use filters::Matching;
 pub use matching::{Facts, Match};
 pub use netweir_tree::rules::{self, Rule};
-pub use policy::{Allow, Block, Filter, Policy, Queue, Trace, Way};
+pub use policy::{Allow, Block, Filter, FlowPath, Policy, Queue, Trace, Way};
 pub use ports::Ports;
 pub use publish::{Publish, Transport};
 pub use rate::Rate;

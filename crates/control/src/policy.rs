@@ -21,6 +21,36 @@ pub struct Policy {
     pub allow: Option<Allow>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub deny: Option<Vec<Rule>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub path: Option<FlowPath>,
+}
+
+/// How the connections of a guest that can be handed sockets are carried.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum FlowPath {
+    /// As the VIF above has it.
+    #[default]
+    Inherit,
+    Frames,
+    Sockets,
+}
+
+impl FlowPath {
+    pub const ALL: [FlowPath; 3] = [FlowPath::Inherit, FlowPath::Frames, FlowPath::Sockets];
+
+    pub fn word(self) -> &'static str {
+        ["inherit", "frames", "sockets"][self as usize]
+    }
+}
+
+impl std::str::FromStr for FlowPath {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<FlowPath, String> {
+        let known = FlowPath::ALL.into_iter().find(|path| path.word().eq_ignore_ascii_case(text.trim()));
+        known.ok_or("write frames or sockets, or inherit to leave it to the VIF above".into())
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

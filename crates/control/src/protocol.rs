@@ -2,14 +2,14 @@
 //!
 //! Within a version, requests and fields are only added. Readers ignore unknown fields.
 
-use crate::{Allow, Block, Filter, Policy, Publish, Queue, Rate, Rule, Settings, Transport};
+use crate::{Allow, Block, Filter, FlowPath, Policy, Publish, Queue, Rate, Rule, Settings, Transport};
 use serde::{Deserialize, Serialize};
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 
 pub const VERSION: u32 = 1;
 /// Grows when requests gain something that a server must not overlook: see [`Request::revision`].
-pub const REVISION: u32 = 1;
+pub const REVISION: u32 = 2;
 /// The last notice of a server that did not die.
 pub const STOPPED: &str = "the server was stopped";
 /// Room for a trace each way, or for a configuration of all the VIFs that a server can have.
@@ -140,6 +140,9 @@ impl Request {
                 || filters != [false; 2]
         };
         let changes = |change: &VifChange| guards(&change.policy) || change.match_program.is_some();
+        if matches!(self, Request::Join { settings, .. } if settings.sockets) {
+            return 2;
+        }
         u32::from(match self {
             Request::AddVif(change) | Request::SetVif(change) => changes(change),
             Request::Configure { vifs, .. } => vifs.iter().any(changes),
@@ -253,6 +256,9 @@ pub struct Vif {
     pub divert: Option<String>,
     #[serde(default)]
     pub captures: u32,
+    /// The VIF's own choice.
+    #[serde(default)]
+    pub flow_path: FlowPath,
     pub up: Lane,
     pub down: Lane,
 }
@@ -296,6 +302,9 @@ pub struct Flow {
     pub local: SocketAddr,
     pub remote: SocketAddr,
     pub path: String,
+    /// Why it is on frames, though its guest can be handed sockets.
+    #[serde(default)]
+    pub why: Option<String>,
     pub state: String,
     pub up_bytes: u64,
     pub down_bytes: u64,

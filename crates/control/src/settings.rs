@@ -3,7 +3,7 @@
 
 use crate::{Ports, Rule};
 use serde::{Deserialize, Serialize};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 #[serde(default)]
@@ -42,6 +42,12 @@ pub struct Settings {
     /// The server notes the rules that the guest's traffic would need.
     pub learn: bool,
     pub proxy: Option<Proxy>,
+    /// It can neither connect nor bind TCP by itself, so it can be handed the host's sockets.
+    pub sockets: bool,
+    /// Its filters set packets for other guests aside.
+    pub neighbourly: bool,
+    /// What other guests reach it by. The server chooses it.
+    pub address: Option<Ipv4Addr>,
 }
 
 /// What a guest's TCP leaves through. As JSON, it may have [`Proxy::LONGEST`] bytes.

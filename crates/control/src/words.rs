@@ -96,6 +96,7 @@ pub fn combine(parts: impl IntoIterator<Item = Policy>) -> Policy {
         down: overlay(under.down, over.down),
         allow: over.allow.or(under.allow),
         deny: over.deny.or(under.deny),
+        path: over.path.or(under.path),
     })
 }
 

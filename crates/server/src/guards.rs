@@ -4,6 +4,7 @@
 //! frees a place only once the worker has followed the row that gave it up.
 
 use crate::fixed;
+use netweir_control::FlowPath;
 use netweir_sys::pool::Pool;
 use netweir_sys::{Fd, Result};
 use netweir_tree::Span;
@@ -83,11 +84,17 @@ pub struct Guards {
     pub diversion: Program,
     /// The image that stands for the VIF's match.
     pub matcher: Span,
+    /// A `FlowPath`.
+    pub path: u32,
 }
 
 impl Guards {
     pub fn is_empty(&self) -> bool {
         *self == Guards { serial: self.serial, ..Guards::default() }
+    }
+
+    pub fn flow_path(&self) -> FlowPath {
+        FlowPath::ALL.get(self.path as usize).copied().unwrap_or(FlowPath::Frames)
     }
 
     pub fn has_lists(&self) -> bool {

@@ -2,9 +2,11 @@
 //! `docs/architecture.md` has the picture.
 
 mod controller;
+mod diagnostics;
 mod fixed;
 mod guards;
 pub mod guests;
+mod handed;
 pub mod keeper;
 mod migration;
 mod netlink;

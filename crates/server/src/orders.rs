@@ -4,6 +4,7 @@
 //! carries it out again: every order must be safe to repeat.
 
 use crate::fixed;
+use crate::porter::Place;
 use crate::state::{GuestId, Subject};
 use netweir_control::Transport;
 use netweir_sys::{Errno, Fd, passing};
@@ -36,6 +37,20 @@ pub enum FlowRef {
 
 /// A flow, with its VIF, its pid and its attachment's tag.
 pub type Sorted = (FlowRef, u32, i32, u64);
+
+/// What handed-over sockets have moved between a guest and a peer.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct Account {
+    /// Its row and its serial number.
+    pub guest: (GuestId, u32),
+    pub vif: u32,
+    /// With the port of whichever end is the server.
+    pub peer: SocketAddr,
+    pub inbound: bool,
+}
+
+/// With its new connections, and its payload each way.
+pub type Tally = (Account, [u64; 3]);
 /// The most flows in one order.
 pub const BATCH: usize = 128;
 
@@ -51,6 +66,16 @@ pub enum Order {
     Lend(GuestId),
     Sort(Vec<Sorted>),
     Kill(Vec<FlowRef>),
+    /// Answered with a new socket in the guest's network.
+    Blank(GuestId, Place, bool),
+    /// Answered with the host socket of a parked client, which is then no longer the worker's. The guest
+    /// has accepted a connection with these ends, its own first. Unless `wanted`, it goes on over frames.
+    Yield {
+        guest: GuestId,
+        ends: [SocketAddr; 2],
+        wanted: bool,
+    },
+    Count(Vec<Tally>),
     /// Comes with a ring and a socket; for a diversion, with two rings.
     OpenOutlet(Subject),
     /// Ends the diversion of the VIF with this row.
@@ -88,6 +113,8 @@ impl Order {
         match *self {
             Order::Taps(guest)
             | Order::Lend(guest)
+            | Order::Blank(guest, ..)
+            | Order::Yield { guest, .. }
             | Order::Addresses(guest, _)
             | Order::Publish { guest, .. }
             | Order::Settle { guest, .. } => Some(guest),
@@ -102,6 +129,8 @@ pub struct Done {
     pub port: u16,
     /// The port is the target of a `-p`, and has no twin.
     pub published: bool,
+    /// The VIF of a client that is yielded.
+    pub vif: u32,
 }
 
 pub type Answer = (u64, Result<Done, i32>);

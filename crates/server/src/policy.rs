@@ -4,6 +4,7 @@
 //! a row at a time, and the worker follows a log of the rows that changed.
 
 use crate::guards::Guards;
+use crate::handed::{Handed, History, MOST_HANDED, MOST_WAITING, Waiting};
 use crate::state::{GuestId, MOST_GUESTS, MOST_VIFS, Table};
 use netweir_control::{Proxy, ServerSettings, Settings};
 use netweir_flow::Flag;
@@ -47,6 +48,9 @@ pub struct Policies {
     pub guards: Table<Row<Guards>, MOST_VIFS>,
     /// Each guest's whole [`Proxy`], as JSON, if its settings have one.
     proxies: [Cell<Text<{ Proxy::LONGEST }>>; MOST_GUESTS],
+    pub histories: [History; MOST_GUESTS],
+    pub waiting: Table<Row<Waiting>, MOST_WAITING>,
+    pub handed: Table<Row<Handed>, MOST_HANDED>,
 }
 
 /// What the log says has changed.

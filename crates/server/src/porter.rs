@@ -9,11 +9,12 @@ use netweir_sys::{Errno, Fd, Result, passing, process};
 use netweir_wire::classify::OUR_MARK;
 use rustix::process::{DumpableBehavior, Gid, Uid};
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+use serde::{Deserialize, Serialize};
 use std::os::fd::{AsFd, OwnedFd};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 /// Where sockets are made.
-#[derive(Clone, Copy, Default, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable, Serialize, Deserialize)]
 #[repr(transparent)]
 pub struct Place(u16);
 
@@ -21,6 +22,10 @@ impl Place {
     pub const RELAY: Place = Place(0);
     pub const GUEST: Place = Place(1);
     pub const HOST: Place = Place(2);
+    /// In the guest's network, with no option set.
+    pub const PLAIN: Place = Place(3);
+    /// There too, for diagnostics.
+    pub const DIAGNOSTICS: Place = Place(4);
 }
 
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash, FromBytes, IntoBytes, Immutable)]
@@ -108,8 +113,11 @@ fn answer(errand: Errand, arrived: Result<()>) -> Result<()> {
 }
 
 fn make(blank: Blank) -> Result<Fd> {
+    if blank.place == Place::DIAGNOSTICS {
+        return crate::diagnostics::socket().map(Fd::from);
+    }
     let socket = Fd::socket(blank.v6 != 0, blank.kind, blank.protocol)?;
-    if blank.place == Place::HOST {
+    if [Place::HOST, Place::PLAIN].contains(&blank.place) {
         return Ok(socket);
     }
     crate::uplinks::prepare_stream(socket)?;

@@ -34,7 +34,7 @@ impl RawAddress {
 }
 
 /// Reads a `sockaddr` of either family, as strictly as `bind` does.
-pub(crate) fn parse(raw: &[u8]) -> Option<SocketAddr> {
+pub fn parse(raw: &[u8]) -> Option<SocketAddr> {
     let family = u16::from_ne_bytes(*raw.first_chunk()?);
     let port = u16::from_be_bytes(*raw.get(2..)?.first_chunk()?);
     match i32::from(family) {
@@ -46,4 +46,9 @@ pub(crate) fn parse(raw: &[u8]) -> Option<SocketAddr> {
         }
         _ => None,
     }
+}
+
+/// A `sockaddr`, as long as the kernel would give it.
+pub fn bytes(address: SocketAddr) -> Vec<u8> {
+    RawAddress::new(address).0[..if address.is_ipv6() { 28 } else { 16 }].into()
 }

@@ -55,6 +55,12 @@ impl Fd {
         check(unsafe { libc::fcntl(self.0, libc::F_GETFD) }).is_ok()
     }
 
+    /// Whether some process has asked for its signals.
+    pub fn has_owner(self) -> bool {
+        // SAFETY: F_GETOWN takes no memory.
+        unsafe { libc::fcntl(self.0, libc::F_GETOWN) != 0 }
+    }
+
     /// Makes `target` a copy of this descriptor that survives `exec`.
     pub fn copy_to(self, target: Fd) -> Result<()> {
         // SAFETY: takes no memory; the caller gives up whatever `target` was.

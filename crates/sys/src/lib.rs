@@ -6,7 +6,7 @@
 // Kernel structures mix signed and unsigned fields of several widths.
 #![allow(clippy::cast_possible_truncation, clippy::cast_sign_loss)]
 
-mod address;
+pub mod address;
 pub mod datagram;
 pub mod epoll;
 pub mod ethtool;

@@ -9,6 +9,7 @@ use zerocopy::FromBytes;
 const RECEIVE: u32 = 0xc050_2100;
 const SEND: u32 = 0xc018_2101;
 const ID_VALID: u32 = 0x4008_2102;
+const ADD_DESCRIPTOR: u32 = 0x4018_2103;
 const SET_FLAGS: u32 = 0x4008_2104;
 
 /// The kernel's `struct seccomp_notif`.
@@ -67,19 +68,56 @@ impl Call {
         check(unsafe { libc::ioctl(listener.0, ID_VALID as _, &raw const self.id) }).is_ok()
     }
 
-    /// The socket address that the second and third arguments describe, if it is a valid one.
-    pub fn address(&self) -> Result<Option<SocketAddr>> {
-        let mut bytes = [0u8; 128];
-        let Some(bytes) = bytes.get_mut(..self.arguments[2] as u32 as usize) else { return Ok(None) };
+    /// Copies between our memory and the caller's.
+    fn transfer(&self, pointer: u64, bytes: &mut [u8], writing: bool) -> Result<()> {
         let local = libc::iovec { iov_base: bytes.as_mut_ptr().cast(), iov_len: bytes.len() };
-        let remote = libc::iovec { iov_base: self.arguments[1] as *mut _, iov_len: bytes.len() };
-        // SAFETY: the kernel writes at most `bytes`; `remote` is only an address in the other process.
-        match check(unsafe { libc::process_vm_readv(self.thread as i32, &raw const local, 1, &raw const remote, 1, 0) })
-        {
-            Ok(size) => Ok(address::parse(&bytes[..size])),
-            Err(Errno::FAULT) => Ok(None),
-            Err(errno) => Err(errno),
+        let remote = libc::iovec { iov_base: pointer as *mut _, iov_len: bytes.len() };
+        let call = if writing { libc::process_vm_writev } else { libc::process_vm_readv };
+        // SAFETY: the kernel touches at most `bytes`; `remote` is only an address in the other process.
+        let size = check(unsafe { call(self.thread as i32, &raw const local, 1, &raw const remote, 1, 0) })?;
+        if size == bytes.len() { Ok(()) } else { Err(Errno::FAULT) }
+    }
+
+    pub fn read(&self, pointer: u64, bytes: &mut [u8]) -> Result<()> {
+        self.transfer(pointer, bytes, false)
+    }
+
+    pub fn write(&self, pointer: u64, bytes: &[u8]) -> Result<()> {
+        self.transfer(pointer, &mut bytes.to_vec(), true)
+    }
+
+    /// The `sockaddr` that the second and third arguments describe, with the errors that the kernel would give.
+    pub fn raw_address(&self) -> Result<Vec<u8>> {
+        let size = Some(self.arguments[2] as u32 as usize).filter(|&size| size <= 128).ok_or(Errno::INVAL)?;
+        let mut bytes = vec![0; size];
+        self.read(self.arguments[1], &mut bytes).map(|()| bytes)
+    }
+
+    /// The same, if it is a valid IP address.
+    pub fn address(&self) -> Result<Option<SocketAddr>> {
+        match self.raw_address() {
+            Err(Errno::INVAL | Errno::FAULT) => Ok(None),
+            other => other.map(|bytes| address::parse(&bytes)),
         }
+    }
+
+    /// Puts a copy of `ours` in the place of one of the caller's descriptors. It goes on waiting.
+    pub fn replace(&self, listener: Fd, theirs: i32, ours: Fd, close_on_exec: bool) -> Result<()> {
+        self.add(listener, libc::SECCOMP_ADDFD_FLAG_SETFD as u32, theirs, ours, close_on_exec).map(drop)
+    }
+
+    /// Ends the call, with a new copy of `ours` as its result.
+    /// Returns its number there.
+    pub fn answer_with(&self, listener: Fd, ours: Fd, close_on_exec: bool) -> Result<i32> {
+        self.add(listener, libc::SECCOMP_ADDFD_FLAG_SEND as u32, 0, ours, close_on_exec)
+    }
+
+    fn add(&self, listener: Fd, flags: u32, theirs: i32, ours: Fd, close_on_exec: bool) -> Result<i32> {
+        let newfd_flags = if close_on_exec { libc::O_CLOEXEC as u32 } else { 0 };
+        let request =
+            libc::seccomp_notif_addfd { id: self.id, flags, srcfd: ours.0 as u32, newfd: theirs as u32, newfd_flags };
+        // SAFETY: the request reads one `seccomp_notif_addfd`.
+        check(unsafe { libc::ioctl(listener.0, ADD_DESCRIPTOR as _, &raw const request) }).map(|fd| fd as i32)
     }
 
     pub fn answer(&self, listener: Fd, answer: Answer) {

@@ -171,3 +171,16 @@ pub fn die_in(seconds: u32) {
     // SAFETY: takes no memory.
     unsafe { libc::alarm(seconds) };
 }
+
+/// Whether a thread's epoll instance has an entry under the number of another of its descriptors.
+pub fn is_watched_by(thread: i32, epoll: i32, fd: i32) -> Result<bool> {
+    const KCMP_EPOLL_TFD: i32 = 7;
+    let slot = [epoll, fd, 0];
+    // SAFETY: the kernel reads one `kcmp_epoll_slot`, which is three 32-bit numbers.
+    match check(unsafe {
+        libc::syscall(libc::SYS_kcmp, thread, thread, KCMP_EPOLL_TFD, libc::c_long::from(fd), slot.as_ptr())
+    }) {
+        Err(Errno::NOENT) => Ok(false),
+        other => other.map(|_| true),
+    }
+}

@@ -29,6 +29,25 @@ impl Fd {
         }
     }
 
+    /// `connect` and `bind` with any `sockaddr`, and with every error.
+    pub fn connect_raw(self, address: &[u8]) -> Result<()> {
+        // SAFETY: the kernel copies at most the slice.
+        check(unsafe { libc::connect(self.0, address.as_ptr().cast(), address.len() as u32) }).map(drop)
+    }
+
+    pub fn bind_raw(self, address: &[u8]) -> Result<()> {
+        // SAFETY: the kernel copies at most the slice.
+        check(unsafe { libc::bind(self.0, address.as_ptr().cast(), address.len() as u32) }).map(drop)
+    }
+
+    pub fn has_filter(self) -> bool {
+        let (mut count, none) = (0u32, std::ptr::null_mut());
+        // SAFETY: given no room, the kernel writes only the number of instructions.
+        let asked =
+            check(unsafe { libc::getsockopt(self.0, libc::SOL_SOCKET, libc::SO_GET_FILTER, none, &raw mut count) });
+        asked.is_err() || count != 0
+    }
+
     pub fn listen(self, backlog: i32) -> Result<()> {
         // SAFETY: takes no memory.
         check(unsafe { libc::listen(self.0, backlog) }).map(drop)

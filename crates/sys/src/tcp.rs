@@ -31,6 +31,14 @@ impl TcpInfo {
     pub fn is_closed(&self) -> bool {
         self.state == 7
     }
+
+    pub fn is_connecting(&self) -> bool {
+        self.state == 2
+    }
+
+    pub fn is_listening(&self) -> bool {
+        self.state == 10
+    }
 }
 
 impl Fd {

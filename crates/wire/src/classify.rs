@@ -4,7 +4,7 @@
 //! that is how many bytes to capture; on an interface's ingress, whether to drop.
 
 use crate::bpf::*;
-use crate::{TCP, UDP, WORKER_ADDRESS, icmp};
+use crate::{TCP, UDP, WORKER_ADDRESS, icmp, neighbours};
 
 /// The mark on everything of ours inside a guest's namespace.
 pub const OUR_MARK: u32 = 0x7765_6972;
@@ -62,6 +62,15 @@ pub(crate) fn find_transport(code: &mut Assembler) {
     code.label("transport");
 }
 
+/// Goes to `target` for a packet that is addressed to a guest by another.
+pub(crate) fn if_neighbourly(code: &mut Assembler, target: Target) {
+    code.op(LOAD_HALF, 12)
+        .jump(IF_EQUAL, 0x0800, NEXT, "no neighbour")
+        .op(LOAD_WORD, IP + 16)
+        .op(AND, neighbours::MASK);
+    code.jump(IF_EQUAL, neighbours::NETWORK.to_bits(), target, NEXT).label("no neighbour");
+}
+
 /// For frames from the guest on its link. Signals are SYNs and keep-alive probes.
 ///
 /// Both ends stamp segments from one clock. A bare ACK whose stamp is far ahead of
@@ -71,6 +80,7 @@ pub fn link(verdicts: Verdicts) -> Vec<u8> {
     let [_, _, worker @ ..] = WORKER_ADDRESS;
     let code = &mut Assembler::default();
     code.op(LOAD_WORD, 8).jump(IF_EQUAL, u32::from_be_bytes(worker), "rest", NEXT);
+    if_neighbourly(code, "datagram");
     find_transport(code);
     code.jump(IF_EQUAL, TCP.into(), NEXT, "datagram");
     code.op(LOAD_BYTE_X, TCP_FLAGS).jump(IF_EQUAL, ACK, "ack", NEXT);

@@ -61,6 +61,9 @@ impl Detour<'_> {
         for [_, _, source @ ..] in [WORKER_ADDRESS, PASSED_ADDRESS] {
             code.jump(IF_EQUAL, u32::from_be_bytes(source), "other", NEXT);
         }
+        if tap != Tap::Loopback {
+            classify::if_neighbourly(code, "other");
+        }
         find_transport(code);
         code.jump(IF_EQUAL, TCP.into(), NEXT, "not tcp").op(LOAD_BYTE_X, TCP_FLAGS);
         match tap {

@@ -8,6 +8,7 @@ pub mod classify;
 pub mod cut;
 pub mod detour;
 pub mod icmp;
+pub mod neighbours;
 mod parse;
 pub mod template;
 

@@ -103,7 +103,10 @@ impl Controller {
         let leaks = blocked && fd.is_none() && !target.whole && !self.visitors[&target.guest].settings.pids;
         let warning =
             "a datagram whose socket is closed at once can slip past a process's block; start the guest with --pids";
-        Ok(Changed { path: self.spell(vif), warnings: leaks.then(|| warning.into()).into_iter().collect() })
+        Ok(Changed {
+            path: self.spell(vif),
+            warnings: leaks.then(|| warning.into()).into_iter().chain(self.warn_of_handed(vif)).collect(),
+        })
     }
 
     fn move_target(&mut self, Target { guest, pid, whole }: Target, vif: VifId) -> Result<(), String> {
@@ -116,6 +119,7 @@ impl Controller {
             let [_, hard] = process::lock_limits(pid, None).map_err(failed)?;
             let tag = if vif == self.visitors[&guest].terms.vif { hard } else { self.attach(guest, 0, vif)? };
             process::lock_limits(pid, Some([tag, hard])).map_err(failed)?;
+            self.retag(guest, |row| row.pid == pid, tag);
         }
         let found =
             self.visitors.get_mut(&guest).filter(|_| !whole).map(|visitor| (guest, visitor.census.everything()));
@@ -132,6 +136,12 @@ impl Controller {
         let listed = format!("`ss -tunp` inside the guest or `ls -l /proc/{pid}/fd` lists its sockets");
         let socket = census::borrow(pid, fd)
             .map_err(|errno| format!("cannot move {pid}:{fd}: {}; {listed}", describe(errno)))?;
+        let cookie = Fd::of(&socket).get(libc::SOL_SOCKET, libc::SO_COOKIE);
+        if self.handed().any(|(_, row)| Ok(row.socket.cookie) == cookie) {
+            return Err(format!(
+                "{pid}:{fd} is on the socket path, where no VIF can act on it; move it before it connects"
+            ));
+        }
         let ends = Ends::of(Fd::of(&socket), self.visitors[&guest].terms.network)
             .zip(rustix::fs::fstat(&socket).ok().map(|file| file.st_ino));
         let (ends, inode) =
@@ -179,7 +189,8 @@ impl Controller {
         if rows.is_empty() {
             return false;
         }
-        let mut used: HashSet<_> = self.state.berths().map(|berth| berth.tag.get()).collect();
+        let mut used: HashSet<_> =
+            self.state.berths().map(|berth| berth.tag.get()).chain(self.handed().map(|(_, row)| row.tag)).collect();
         for visitor in self.visitors.values_mut() {
             let own = rows.iter().filter(|row| row.guest == visitor.id);
             // Twice, since a process that forks and exits can slip through one pass.

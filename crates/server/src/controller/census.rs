@@ -88,6 +88,14 @@ fn numbers_in(directory: &str) -> impl Iterator<Item = i32> + use<> {
         .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
+/// Each with its inode.
+fn sockets_of(pid: i32) -> impl Iterator<Item = (i32, u64)> {
+    numbers_in(&format!("/proc/{pid}/fd")).filter_map(move |fd| {
+        let link = std::fs::read_link(format!("/proc/{pid}/fd/{fd}")).ok()?;
+        Some((fd, link.to_str()?.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok()?))
+    })
+}
+
 pub struct Census {
     network: u64,
     /// The inode of the same namespace.
@@ -135,6 +143,20 @@ impl Census {
     pub fn processes(&self) -> impl Iterator<Item = i32> + use<> {
         let namespace = self.namespace;
         numbers_in("/proc").filter(move |&pid| namespace_of(pid) == Some(namespace))
+    }
+
+    /// By inode: a process that has each of the guest's sockets, and its descriptor.
+    pub fn all_sockets(&self) -> HashMap<u64, (i32, i32)> {
+        self.processes().flat_map(|pid| sockets_of(pid).map(move |(fd, inode)| (inode, (pid, fd)))).collect()
+    }
+
+    /// A copy of a socket, from `likely` or else from any of the guest's processes.
+    pub fn find(&self, likely: i32, inode: u64) -> Option<OwnedFd> {
+        let is_it = |copy: &OwnedFd| rustix::fs::fstat(copy).is_ok_and(|file| file.st_ino == inode);
+        let within = |pid| {
+            sockets_of(pid).filter(|socket| socket.1 == inode).find_map(|(fd, _)| borrow(pid, fd).ok().filter(is_it))
+        };
+        within(likely).or_else(|| self.processes().find_map(within))
     }
 
     /// Notes that a process is about to connect or to send.
@@ -239,10 +261,7 @@ impl Census {
             self.connected.clear();
         }
         let tag = tag_of(pid);
-        for fd in numbers_in(&format!("/proc/{pid}/fd")) {
-            let link = std::fs::read_link(format!("/proc/{pid}/fd/{fd}")).unwrap_or_default();
-            let inode = link.to_str().and_then(|link| link.strip_prefix("socket:[")?.strip_suffix(']')?.parse().ok());
-            let Some(inode) = inode else { continue };
+        for (fd, inode) in sockets_of(pid) {
             let look = || Ends::of(Fd::of(&borrow(pid, fd).ok()?), self.network);
             let Some(ends) = self.connected.get(&inode).copied().or_else(look) else { continue };
             if ends.protocol == Transport::Tcp && ends.peer.is_some() {

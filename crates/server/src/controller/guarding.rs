@@ -72,6 +72,7 @@ impl Armourer<'_> {
                 None => guards.filters[direction],
             };
         }
+        guards.path = change.policy.path.map_or(guards.path, |path| path as u32);
         if change.matching.is_some() {
             guards.matcher = self.image(before.matcher, change.match_program.as_deref().unwrap_or_default())?;
         }
@@ -124,6 +125,7 @@ impl Controller {
             (self.store.lists(guards), |program: Program| program.exists().then(|| self.store.text(program.text)));
         (described.allow, described.deny) = (lists.allow.map(|allow| allow.count()), lists.deny.count());
         described.divert = text(guards.diversion);
+        described.flow_path = guards.flow_path();
         for (direction, lane) in Direction::BOTH.into_iter().zip([&mut described.up, &mut described.down]) {
             let (filter, scratch) = (guards.filters[direction], &self.state.scratch[vif.index()][direction]);
             lane.filter = text(filter);

@@ -18,6 +18,7 @@ mod requests;
 mod resolution;
 mod rights;
 mod shapes;
+mod sockets;
 mod sorting;
 mod stocking;
 mod supervisor;
@@ -28,7 +29,7 @@ mod vifs;
 mod visitors;
 
 use crate::fixed;
-use crate::guards::Store;
+use crate::guards::{Resolution, Store};
 use crate::keeper::Shared;
 use crate::orders::{self, Order};
 use crate::policy::{Change, Policies};
@@ -52,6 +53,8 @@ struct Controller {
     /// The cookie of the network namespace that the server is in.
     network: u64,
     store: Store,
+    resolution: Resolution,
+    handover: sockets::Handover,
     /// Of the files that the host's resolution was read from.
     stamps: Option<resolution::Stamps>,
     /// How many there were when the guests were last arranged.
@@ -85,6 +88,8 @@ pub fn run(shared: Shared) -> Result<(), String> {
         network: fixed::CONTROL.namespace().map_err(failed)?,
         store: Store::open()?,
         stamps: None,
+        resolution: Resolution::default(),
+        handover: sockets::Handover::default(),
         known_outlets: 0,
         catalog: Catalog::open(shared.policies),
         visitors: BTreeMap::new(),
@@ -122,8 +127,17 @@ impl Controller {
         let calling: Vec<_> = running().filter_map(|visitor| Some((visitor.id, visitor.calls()?))).collect();
         let polled: Vec<_> = running().filter_map(|visitor| Some((visitor.id, visitor.next_poll()?))).collect();
         let mut sources = vec![(fixed::CONTROLLER_BELL, PollFlags::IN), (host.socket(), PollFlags::IN)];
-        sources.extend(calling.iter().map(|&(_, calls)| (calls, PollFlags::IN)).chain(clients.sources()));
-        let ready = wait(&sources, polled.iter().map(|poll| poll.1).chain(host.due()).chain(self.next_tidying).min());
+        sources.extend(calling.iter().map(|&(_, calls)| (calls, PollFlags::IN)));
+        let first_awaited = sources.len();
+        sources.extend(self.awaited());
+        let first_report = sources.len();
+        sources.extend(self.report_sources());
+        let first_client = sources.len();
+        sources.extend(clients.sources());
+        let due = [host.due(), self.next_tidying, self.next_look(), self.register_due()];
+        let ready = wait(&sources, polled.iter().map(|poll| poll.1).chain(due.into_iter().flatten()).min());
+        self.tend_waits(&ready[first_awaited..first_report]);
+        self.tend_register(ready[first_report..first_client].iter().any(|flags| !flags.is_empty()));
         let is_due = |time: Option<u64>| time.is_some_and(|time| time <= now());
 
         // Before the next calls: a claim on a port may be replaced by them.
@@ -135,6 +149,9 @@ impl Controller {
         }
         for (&(guest, _), flags) in calling.iter().zip(&ready[2..]) {
             match self.visitors.get_mut(&guest) {
+                Some(visitor) if flags.contains(PollFlags::IN) && visitor.settings.sockets => {
+                    self.answer_confined(guest)
+                }
                 Some(visitor) if flags.contains(PollFlags::IN) => self.supervisor.answer_next(visitor),
                 Some(_) if !flags.is_empty() => self.settle(guest),
                 _ => {}
@@ -152,7 +169,7 @@ impl Controller {
             self.tidy();
         }
         self.see_visitors_off();
-        clients.serve(&ready[2 + calling.len()..], |line, peer, fds| self.answer(line, peer, fds));
+        clients.serve(&ready[first_client..], |line, peer, fds| self.answer(line, peer, fds));
     }
 
     /// The worker follows before it moves another byte.

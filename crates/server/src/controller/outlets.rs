@@ -61,7 +61,8 @@ impl Controller {
         self.open_outlet(caller, subject, 1, fds)?;
         self.rearrange(None)?;
         self.find_processes();
-        Ok(Changed { path: self.spell(self.place_of(&subject).unwrap_or(vif)), warnings: Vec::new() })
+        let vif = self.place_of(&subject).unwrap_or(vif);
+        Ok(Changed { path: self.spell(vif), warnings: self.warn_of_handed(vif).into_iter().collect() })
     }
 
     pub(super) fn divert(

@@ -60,6 +60,12 @@ impl Controller {
         {
             caller.must_own_the_server()?;
         }
+        if matches!(
+            request,
+            Request::Status | Request::Vifs { .. } | Request::Flows { .. } | Request::Traffic { .. } | Request::Stats
+        ) {
+            self.count_handed();
+        }
         let below =
             |controller: &Controller, path: Option<String>| controller.find_vif(caller, path.as_deref().unwrap_or("/"));
         Ok(match request {

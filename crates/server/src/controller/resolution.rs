@@ -77,6 +77,7 @@ impl Controller {
         let [configuration, hosts] = FILES.map(read);
         let resolution = parse(&configuration, &hosts, &rustix::system::uname().nodename().to_string_lossy());
         let bytes = serde_json::to_vec(&resolution).unwrap_or_default();
+        self.resolution = resolution;
         if self.store.bytes(before) != bytes
             && let Ok(span) = self.gaps().fill(&bytes)
         {

@@ -21,9 +21,9 @@ use std::net::IpAddr;
 
 /// A stream or a conversation.
 #[derive(Clone, Copy)]
-pub struct Seen {
+pub struct Seen<'a> {
     pub flow: FlowRef,
-    pub berth: &'static Berth,
+    pub berth: &'a Berth,
     pub protocol: Transport,
     pub local: Endpoint,
     pub remote: Endpoint,
@@ -31,13 +31,13 @@ pub struct Seen {
     pub internal: bool,
 }
 
-impl Seen {
+impl Seen<'_> {
     pub fn ends(&self) -> Ends {
         Ends { protocol: self.protocol, local: self.local, peer: Some(self.remote) }
     }
 }
 
-pub fn flows(state: &'static State) -> impl Iterator<Item = Seen> {
+pub fn flows(state: &'static State) -> impl Iterator<Item = Seen<'static>> {
     let streams = state.flows.rows().filter(|(_, flow)| flow.is_live()).map(|(id, flow)| Seen {
         flow: FlowRef::Stream(id, flow.berth.generation.get()),
         berth: &flow.berth,
@@ -54,13 +54,13 @@ pub fn flows(state: &'static State) -> impl Iterator<Item = Seen> {
         local: talk.guest.get(),
         remote: talk.remote.get(),
         inbound: talk.inbound.get(),
-        internal: talk.internal.get(),
+        internal: talk.internal.get() && !talk.is_neighbourly(),
     }))
 }
 
 /// What was looked up about peers during one round.
 #[derive(Default)]
-struct Lookups {
+pub struct Lookups {
     interfaces: RefCell<HashMap<IpAddr, Option<String>>>,
 }
 
@@ -73,7 +73,7 @@ fn way_to(ip: IpAddr) -> Option<String> {
 
 impl Controller {
     /// The name by which a flow's peer was looked up.
-    fn name_of(&self, seen: &Seen) -> Option<String> {
+    pub(super) fn name_of(&self, seen: &Seen) -> Option<String> {
         seen.berth.name.get().checked_sub(1).and_then(|row| self.state.names.get(row)).map(|name| name.text())
     }
 
@@ -116,7 +116,7 @@ impl Controller {
     }
 
     /// Where a flow belongs that starts out in `base`, if that can be told yet.
-    fn place(&self, seen: &Seen, base: VifId, lookups: &Lookups) -> Option<VifId> {
+    pub(super) fn place(&self, seen: &Seen, base: VifId, lookups: &Lookups) -> Option<VifId> {
         let (name, packet) = (LazyCell::new(|| self.name_of(seen)), OnceCell::new());
         let vif =
             self.catalog.sort(base, self.visitors[&seen.berth.guest.get()].terms.serial, |matcher| match matcher {
@@ -231,6 +231,7 @@ impl Controller {
         // From here on, the worker hands us each new flow. So none is missed below.
         let _ = orders::give(&Order::Sync);
         self.sort_flows(|_| true, moved);
+        self.review_handed();
         let mut outcome = Ok(());
         for (guest, wanted) in detours {
             outcome = outcome.and(self.visitors.get_mut(&guest).map_or(Ok(()), |visitor| visitor.divert(wanted)));
@@ -246,22 +247,22 @@ impl Controller {
             FlowRef::Stream(id, _) => state.flows[id].phase.get() == Phase::REFUSED,
             FlowRef::Conversation(id, _) => state.conversations[id].is_closed(),
         };
-        let chosen = flows(state).filter(|seen| {
+        let is_chosen = |controller: &Controller, seen: &Seen| {
             let (guest, vif) = (seen.berth.guest.get(), seen.berth.vif.get());
-            let theirs = self.may_watch(caller, guest)
-                || (matches!(caller, Caller::User(_)) && self.may_use(caller, vif).is_ok());
-            self.visitors.contains_key(&guest)
+            let theirs = controller.may_watch(caller, guest)
+                || (matches!(caller, Caller::User(_)) && controller.may_use(caller, vif).is_ok());
+            let accepted = |matching| controller.accepts(matching, seen, controller.name_of(seen).as_deref(), &lookups);
+            controller.visitors.contains_key(&guest)
                 && theirs
-                && !ending(seen)
-                && self.catalog.is_within(vif, top)
-                && matching
-                    .as_ref()
-                    .is_none_or(|matching| self.accepts(matching, seen, self.name_of(seen).as_deref(), &lookups))
-        });
+                && controller.catalog.is_within(vif, top)
+                && matching.as_ref().is_none_or(accepted)
+        };
+        let handed = self.kill_handed(is_chosen);
+        let chosen = flows(state).filter(|seen| !ending(seen) && is_chosen(self, seen));
         let chosen: Vec<_> = chosen.map(|seen| seen.flow).collect();
         for batch in chosen.chunks(BATCH) {
             let _ = orders::give(&Order::Kill(batch.to_vec()));
         }
-        Ok(chosen.len())
+        Ok(chosen.len() + handed)
     }
 }

@@ -1,7 +1,7 @@
 //! Answering the guest's `bind` and `listen`, so that the host's port is taken first
 //! and the host's errors are the guest's. Under `--pids`, noting who connects and sends.
 //!
-//! Nothing is enforced here: a guest that slips past has a port that nobody can reach.
+//! Nothing is enforced here, unlike in `sockets`: a guest that slips past has a port that nobody can reach.
 
 use super::census::{Ends, status_of};
 use super::visitors::Visitor;
@@ -18,7 +18,7 @@ use std::os::fd::OwnedFd;
 
 /// A port that the host picked may be in use in the guest alone.
 const PORT_ATTEMPTS: usize = 16;
-const PATIENCE_SECONDS: u32 = 2;
+pub const PATIENCE_SECONDS: u32 = 2;
 /// A call that so many successors have died over is left to the kernel.
 const MOST_ATTEMPTS: u32 = 3;
 const FIRST_UNPRIVILEGED_PORT: u16 = 1024;
@@ -73,28 +73,41 @@ impl Supervisor {
 
     fn answer(&mut self, visitor: &mut Visitor, calls: Fd, again: bool) {
         let call = self.roster.call.get();
-        let answer = self.carry_out(visitor, calls, &call, again).unwrap_or_else(|errno| {
+        call.answer(calls, self.decide(visitor, calls, &call, again));
+    }
+
+    pub fn decide(&mut self, visitor: &mut Visitor, calls: Fd, call: &Call, again: bool) -> Answer {
+        self.carry_out(visitor, calls, call, again).unwrap_or_else(|errno| {
             // We cannot look into this process, so its sockets must be found the slow way.
             if errno != Errno::BADF && call.is_waiting(calls) {
                 visitor.amend(|terms| terms.polled = 1);
             }
             Answer::Continue
-        });
-        call.answer(calls, answer);
+        })
     }
 
     fn carry_out(&mut self, visitor: &mut Visitor, calls: Fd, call: &Call, again: bool) -> Result<Answer> {
-        let kind = calls::kind(call);
-        if let Kind::Foreign = kind {
-            return Err(Errno::NOSYS);
+        match calls::kind(call) {
+            Kind::Foreign => Err(Errno::NOSYS),
+            // The filter of a guest that was to be handed sockets, and could not be.
+            Kind::Accept | Kind::ChoosePath | Kind::NewEpoll => Ok(Answer::Continue),
+            _ => socket_of(call, calls).and_then(|(pid, copy)| self.serve(visitor, (pid, Fd::of(&copy)), call, again)),
         }
-        let (pid, copy) = socket_of(call, calls)?;
-        let socket = Fd::of(&copy);
+    }
+
+    /// With the caller's process, and our copy of its socket.
+    pub fn serve(
+        &mut self,
+        visitor: &mut Visitor,
+        (pid, socket): (i32, Fd),
+        call: &Call,
+        again: bool,
+    ) -> Result<Answer> {
         let Some(ends @ Ends { protocol, .. }) = Ends::of(socket, visitor.terms.network) else {
             return Ok(Answer::Continue);
         };
         let bound = socket.local_address()?;
-        Ok(match (kind, protocol) {
+        Ok(match (calls::kind(call), protocol) {
             (kind @ (Kind::Connect | Kind::Send), _) => {
                 let to = if let Kind::Connect = kind { call.address()? } else { None };
                 visitor.name_process(pid);
@@ -158,7 +171,7 @@ impl Supervisor {
 }
 
 /// A system call's `int` argument.
-fn int(argument: u64) -> i32 {
+pub fn int(argument: u64) -> i32 {
     u32::try_from(argument & 0xffff_ffff).unwrap_or(0).cast_signed()
 }
 
@@ -180,7 +193,7 @@ fn bind(socket: Fd, described: GuestSocket) -> Result<Answer> {
     let mut address = described.address;
     let mut attempts = if address.port() == 0 { PORT_ATTEMPTS } else { 1 };
     loop {
-        let (Done { port, published }, _) = orders::give(&Order::Bind(described))?;
+        let (Done { port, published, .. }, _) = orders::give(&Order::Bind(described))?;
         if port < FIRST_UNPRIVILEGED_PORT && !published {
             // We have privileges in the guest's network that the caller may lack.
             return Ok(Answer::Continue);

@@ -35,6 +35,9 @@ pub fn check(settings: &Settings, handles: Handles, peer: Peer, foreign: bool) -
             use your own server, without WEIR_SOCKET"
             .into());
     }
+    if settings.sockets && (foreign || !settings.supervised) {
+        return Err("only a guest of the server's own user can be handed sockets; use --path frames".into());
+    }
     let option = |handle, name| handles[handle].get::<i32>(libc::SOL_SOCKET, name).ok();
     // A packet socket shows that its maker had privileges in its namespace.
     let socket = |&(handle, family, other): &(Handle, i32, Handle)| {

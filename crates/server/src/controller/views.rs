@@ -70,7 +70,7 @@ impl Controller {
 
     fn describe_vifs(&self, vifs: impl IntoIterator<Item = VifId>) -> Vec<Vif> {
         let (mut flows, mut shown) = (HashMap::<VifId, u32>::new(), HashMap::new());
-        for vif in self.state.berths().map(|berth| berth.vif.get()) {
+        for vif in self.state.berths().map(|berth| berth.vif.get()).chain(self.handed().map(|(_, row)| row.vif)) {
             *flows.entry(*shown.entry(vif).or_insert_with(|| self.catalog.shown(vif))).or_default() += 1;
         }
         let (mut owners, now) = (HashMap::new(), netweir_sys::now());
@@ -107,6 +107,7 @@ impl Controller {
             let (guest, vif) = (seen.berth.guest.get(), seen.berth.vif.get());
             let path = paths.entry(vif).or_insert_with(|| self.catalog.is_within(vif, top).then(|| self.spell(vif)));
             let Some(vif) = path.clone().filter(|_| self.may_watch(caller, guest)) else { continue };
+            let why = self.why_frames(&seen);
             let Some(visitor) = self.visitors.get_mut(&guest) else { continue };
             // Whoever has accepted a connection comes before the listener, whose pid was noted.
             let noted = Some(seen.berth.pid.get()).filter(|&pid| pid != 0);
@@ -130,11 +131,18 @@ impl Controller {
                 local: seen.local.address(),
                 remote: seen.remote.address(),
                 path: "frames".into(),
+                why,
                 state: state.into(),
                 up_bytes,
                 down_bytes,
             });
         }
+        let mut handed: Vec<_> = self
+            .handed()
+            .filter(|(_, row)| self.may_watch(caller, row.guest) && self.catalog.is_within(row.vif, top))
+            .collect();
+        handed.sort_by_key(|(index, _)| *index);
+        flows.extend(handed.iter().map(|(_, row)| self.describe_handed(row)));
         flows
     }
 }

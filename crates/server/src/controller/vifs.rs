@@ -188,9 +188,14 @@ impl Controller {
         } else if !guards.is_empty() && !self.visitors.is_empty() {
             // The flows that are now forbidden have ended by the time that we answer.
             let _ = orders::give(&Order::Sync);
+            self.review_handed();
         }
         self.tidy_pool();
-        Ok(Changed { path: self.spell(vif), warnings: warnings.iter().map(|warning| self.prefixed(warning)).collect() })
+        let escaping = self.warn_of_handed(vif);
+        Ok(Changed {
+            path: self.spell(vif),
+            warnings: warnings.iter().map(|warning| self.prefixed(warning)).chain(escaping).collect(),
+        })
     }
 
     pub(super) fn remove_vif(&mut self, caller: Caller, path: &str) -> Result<Changed, String> {

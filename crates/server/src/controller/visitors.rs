@@ -18,6 +18,8 @@ use netweir_control::protocol::{Joined, VifChange};
 use netweir_control::{Policy, Settings};
 use netweir_sys::{Errno, Fd, process};
 use netweir_tree::{Shape, VifId};
+use netweir_wire::neighbours;
+use std::net::Ipv4Addr;
 use std::os::fd::OwnedFd;
 
 /// For each user but the server's owner.
@@ -140,6 +142,12 @@ impl Visitor {
     }
 }
 
+/// The lowest that needs no privilege.
+pub fn first_free_port() -> u32 {
+    let text = std::fs::read_to_string("/proc/sys/net/ipv4/ip_unprivileged_port_start").unwrap_or_default();
+    text.trim().parse().unwrap_or(1024)
+}
+
 /// Closes descriptors in a child, since the last close of each packet socket takes many milliseconds.
 fn bury(fds: Vec<Fd>) {
     if let Ok((ended, ending)) = rustix::pipe::pipe() {
@@ -172,7 +180,9 @@ impl Controller {
                     let handles = Handles::default().with(Handle::Notices, fds).with(Handle::RelayTap, taps);
                     let mut visitor = Visitor::new(self.policies, id, handles);
                     visitor.mirror(self.shared.roster);
-                    self.supervisor.resume(&mut visitor);
+                    if !visitor.settings.sockets {
+                        self.supervisor.resume(&mut visitor);
+                    }
                     self.visitors.insert(id, visitor);
                 }
                 Err(Errno::SRCH) => {
@@ -182,15 +192,18 @@ impl Controller {
                 Err(errno) => return Err(errno),
             }
         }
+        self.refresh_resolution(false);
+        self.restore_register();
         let _ = self.rearrange(None);
         self.tidy();
+        self.resume_calls();
         Ok(())
     }
 
     pub(super) fn join(
         &mut self,
         caller: Caller,
-        settings: Settings,
+        mut settings: Settings,
         vif: VifId,
         policy: Policy,
         fds: Vec<OwnedFd>,
@@ -210,6 +223,12 @@ impl Controller {
         }
         self.may_use(caller, vif)?;
         let id = self.vacancy(caller)?;
+        let serial = self.policies.next_serial();
+        let is_free = |ip: &Ipv4Addr| self.visitors.values().all(|visitor| visitor.settings.address != Some(*ip));
+        settings.address =
+            neighbours::candidates(serial).find(is_free).filter(|_| self.settings.shared && settings.neighbourly);
+        let history = &self.policies.histories[id.0 as usize];
+        [&history.was_handed, &history.was_trusted].iter().for_each(|flag| flag.set(false));
         self.policies.store_settings(id, &settings).ok_or("the guest's settings are too long; shorten NO_PROXY")?;
         self.refresh_resolution(settings.learn || settings.proxy.is_some());
 
@@ -221,17 +240,14 @@ impl Controller {
                 self.make_transient(caller, vif, &settings.name, &change).map(|(vif, made)| (vif, made.warnings))?
             }
         };
-        let first_port =
-            || std::fs::read_to_string("/proc/sys/net/ipv4/ip_unprivileged_port_start").ok()?.trim().parse().ok();
-
         self.policies.guests[id.0].set(GuestTerms {
             network,
-            serial: self.policies.next_serial(),
+            serial,
             vif,
             launcher: peer.pid,
             user: peer.user,
             group: peer.group,
-            lowest_port: if foreign { first_port().unwrap_or(1024) } else { 0 },
+            lowest_port: if foreign { first_free_port() } else { 0 },
             foreign: foreign.into(),
             sorted: 0,
             polled: (!settings.supervised).into(),
@@ -293,6 +309,10 @@ impl Controller {
                 Some(calls) => calls.poll(libc::POLLIN, 0) & !libc::POLLIN != 0,
                 None => !visitor.polling.finds_a_process(visitor.settings.pid, &visitor.census, self.shared.roster),
             };
+        if visitor.settings.sockets {
+            self.forget_dead_waits();
+            self.count_handed();
+        }
         let _ = orders::give(&Order::Settle { guest, gone });
     }
 
@@ -315,6 +335,7 @@ impl Controller {
             self.detach(|row| row.guest == *id);
             self.policies.guests[id.0].set(GuestTerms::default());
         }
+        self.forget_departed();
         if self.settings.shared {
             bury(left.iter().flat_map(|(_, visitor)| visitor.handles.open()).collect());
             self.tidy();

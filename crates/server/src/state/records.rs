@@ -319,6 +319,11 @@ impl Conversation {
         self.berth.vif.get()
     }
 
+    /// Whether it is with another guest. Its datagrams are then whole frames, as an internal one's are.
+    pub fn is_neighbourly(&self) -> bool {
+        self.internal.get() && !self.local.get()
+    }
+
     pub fn is_closed(&self) -> bool {
         self.closed.iter().all(Flag::get)
     }

@@ -35,6 +35,8 @@ impl Reading {
     pub const LOOKUPS: Reading = Reading(2);
     /// No more hosts can come.
     pub const DONE: Reading = Reading(3);
+    /// Nothing passes for a moment, since the guest may be given the host socket itself.
+    pub const PARKED: Reading = Reading(4);
 
     pub fn goes_on(self) -> bool {
         matches!(self, Reading::HOSTS | Reading::LOOKUPS)

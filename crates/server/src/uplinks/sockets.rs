@@ -94,6 +94,18 @@ impl Sockets {
         tied.and_then(|()| setup(socket)).map(|()| socket).inspect_err(|_| socket.close())
     }
 
+    /// Ties a socket that is to be handed over to `--source` and `--interface`, and sets nothing else.
+    pub fn pin(&self, socket: Fd, v6: bool, target: IpAddr) -> Result<()> {
+        if let Some(name) = &self.pins.interface {
+            socket.set(libc::SOL_SOCKET, libc::SO_BINDTODEVICE, name.as_bytes())?;
+        }
+        if self.pins.source.is_some() {
+            socket.enable(libc::SOL_IP, libc::IP_BIND_ADDRESS_NO_PORT)?;
+            socket.bind(self.spell(v6, (self.narrow(unspecified(target.is_ipv6()), false), 0).into()))?;
+        }
+        Ok(())
+    }
+
     /// A TCP socket that is ready to connect to `target`.
     pub fn outgoing(&self, blank: Fd, target: SocketAddr, local: bool) -> Result<Fd> {
         self.prepare(blank, Protocol::TCP, target.is_ipv6(), local, |socket| {

@@ -64,6 +64,10 @@ impl Conversations {
         self.internal.get(&key).copied()
     }
 
+    pub fn internal_of(&self, guest: GuestId) -> impl Iterator<Item = u32> {
+        self.internal.iter().filter(move |(key, _)| key.0 == guest).map(|(_, &id)| id)
+    }
+
     pub fn find(&self, port: u32, remote: Endpoint) -> Option<u32> {
         self.index.get(&(port, remote)).copied()
     }
@@ -131,8 +135,9 @@ impl Worker {
         id
     }
 
-    pub(super) fn add_internal(&mut self, key: Key) -> Result<u32> {
-        self.add_conversation(key, None, true, false).map(|id| self.touch(id))
+    /// Unless it is `local`, it is with another guest.
+    pub(super) fn add_internal(&mut self, key: Key, local: bool, inbound: bool) -> Result<u32> {
+        self.add_conversation(key, None, local, inbound).map(|id| self.touch(id))
     }
 
     fn add_conversation(&mut self, key: Key, port: Option<u32>, local: bool, inbound: bool) -> Result<u32> {

@@ -11,7 +11,7 @@ use netweir_sys::{Errno, packet};
 use netweir_tree::Direction;
 use netweir_wire::classify::{self, Verdicts};
 use netweir_wire::detour::Tap;
-use netweir_wire::{DEFAULT_TTL, Device, Frame, Ip, MTU, Packet, UDP, UDP_HEADER, Udp, build, icmp};
+use netweir_wire::{DEFAULT_TTL, Device, Frame, Ip, MTU, Packet, UDP, UDP_HEADER, Udp, build, icmp, neighbours};
 
 pub const BATCH: usize = 64;
 
@@ -41,12 +41,21 @@ impl Worker {
         for bytes in (0..count).map(|index| inbox.data(index)) {
             self.meter.frames(1, bytes.len());
             let Some(Frame { packet, segment }) = Frame::parse(bytes) else { continue };
+            let neighbourly = device == Device::Link && neighbours::contains(packet.ip.destination);
+            if neighbourly && packet.fragment.is_none() {
+                self.frame_to_neighbour(whose, bytes);
+                continue;
+            }
             let Some(fragment) = packet.fragment else {
                 self.sort((whose, device), &packet, segment, &mut datagrams);
                 continue;
             };
             if let Some(payload) = self.guests[whose].reassembly.add(self.now, &packet.ip, fragment, packet.payload) {
                 self.meter.copied(payload.len());
+                if neighbourly {
+                    self.packet_to_neighbour(whose, &Packet { ip: packet.ip, fragment: None, payload: &payload });
+                    continue;
+                }
                 // It is not in the inbox, so it leaves now, behind what came before it.
                 let mut all = std::mem::take(&mut datagrams);
                 self.sort(

@@ -89,6 +89,10 @@ impl Guests {
         self.present.len()
     }
 
+    pub fn present(&self) -> impl Iterator<Item = GuestId> {
+        self.present.iter().copied()
+    }
+
     pub fn ids(&self) -> Vec<GuestId> {
         self.present.clone()
     }
@@ -239,7 +243,11 @@ impl Worker {
         for index in (0..self.guests.leaving.len()).rev() {
             let guest = self.guests.leaving[index];
             let served = &self.guests[guest];
-            if served.flows == 0 && served.parcel_bytes == 0 && served.backlog[Direction::Up].is_empty() {
+            if served.flows == 0
+                && served.parcel_bytes == 0
+                && served.backlog[Direction::Up].is_empty()
+                && !self.has_last_words(guest)
+            {
                 let alone = served.alone;
                 self.close_outlets_of(guest);
                 self.state.guest(guest).drained.set(true);

@@ -27,6 +27,7 @@ impl Worker {
             // The guest repeats its SYN, as if this one were lost.
             (Block::DROP, _) => self.reset(id),
             (_, true) => {
+                self.park(flow);
                 commit(&flow.phase, Phase::DIALING);
                 self.dial(id);
             }

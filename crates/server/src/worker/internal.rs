@@ -43,7 +43,7 @@ impl Worker {
             }
             _ if opening => {
                 known.into_iter().for_each(|(id, _)| self.end_conversation(id));
-                let Ok(id) = self.add_internal((guest, protocol, from, to)) else { return };
+                let Ok(id) = self.add_internal((guest, protocol, from, to), true, false) else { return };
                 self.sweep_internal_soon();
                 (id, Direction::Up)
             }
@@ -57,6 +57,18 @@ impl Worker {
                 );
             }
         };
+        self.carry_whole(id, direction, bytes, frame, segment);
+    }
+
+    /// Sends a frame through the tree as one of a conversation's datagrams.
+    pub(super) fn carry_whole(
+        &mut self,
+        id: u32,
+        direction: Direction,
+        bytes: &[u8],
+        frame: &Frame,
+        segment: Option<Segment>,
+    ) {
         let talk = &self.state.conversations[id];
         if let Some(segment) = segment {
             if talk.killed.get() {
@@ -69,7 +81,7 @@ impl Worker {
             || path.rate.is_some()
             || talk.berth.unsorted.get()
             || self.packet_chain(talk.vif()).is_some_and(|chain| !chain.gates.is_empty());
-        let pieces = finely.then(|| cut::into_packets(Device::Loopback, frame)).flatten();
+        let pieces = finely.then(|| cut::into_packets(talk.device(), frame)).flatten();
         let frames = pieces.as_ref().map_or(vec![bytes], |pieces| pieces.iter().map(Vec::as_slice).collect());
         let datagram = |data| Datagram { conversation: id, ttl: DEFAULT_TTL, tos: 0, data };
         self.forward(direction, &frames.into_iter().map(datagram).collect::<Vec<_>>());

@@ -7,6 +7,7 @@ use netweir_flow::names::{self, Question};
 use netweir_flow::search::Intent;
 use netweir_flow::stand_ins;
 use netweir_tree::rules::{Reason, Standing};
+use netweir_wire::neighbours;
 use std::net::Ipv4Addr;
 
 /// What becomes of a datagram to port 53.
@@ -20,7 +21,10 @@ pub enum Fate {
 impl Worker {
     pub(super) fn judges_lookups(&self, tag: Tag) -> bool {
         let settings = &self.guests[tag.guest].settings;
-        settings.learn || settings.proxy.is_some() || !self.chain(tag.vif).lists.is_empty()
+        settings.learn
+            || settings.proxy.is_some()
+            || settings.address.is_some()
+            || !self.chain(tag.vif).lists.is_empty()
     }
 
     /// Whether something that is no plain query may be sent to port 53.
@@ -74,6 +78,18 @@ impl Worker {
         };
         if let Err(cause) = self.judge_lookup(tag, &question) {
             return Fate::Answered(question.denial(), Some(cause));
+        }
+        match self.address_of(tag.guest, &question.name) {
+            Some(ip) => {
+                self.names.learn(self.serial_of(tag.guest), ip.into(), &question.name);
+                return Fate::Answered(question.answer(question.wants_ipv4().then_some(ip)), None);
+            }
+            None if self.guests[tag.guest].settings.address.is_some()
+                && question.name.ends_with(neighbours::DOMAIN) =>
+            {
+                return Fate::Answered(question.denial(), None);
+            }
+            None => {}
         }
         let reachable = || {
             Some(peer(self))

@@ -23,11 +23,13 @@ mod lookups;
 mod mappings;
 mod meter;
 mod names;
+mod neighbours;
 mod notes;
 mod obey;
 mod outbound;
 mod outlets;
 mod parcels;
+mod parking;
 mod pipes;
 mod ports;
 mod published;
@@ -247,6 +249,7 @@ impl Worker {
 
     /// For a message of our own.
     fn send_to_guest(&mut self, tag: Tag, device: Device, ip: &Ip, message: Vec<u8>) {
+        let (tag, device) = self.addressee(tag, device, ip.destination);
         self.capture_down(tag, || build::whole(ip, message.clone()));
         self.inject(self.state.guest(tag.guest).fd(Handle::datagrams(device)), device, ip, message);
     }

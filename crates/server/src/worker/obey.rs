@@ -4,11 +4,20 @@ use super::token::Token;
 use super::{EPOLL, Worker};
 use crate::fixed;
 use crate::orders::{Answer, Done, LONGEST, Order};
+use netweir_flow::stream::Side;
 use netweir_flow::{Endpoint, commit};
 use netweir_sys::{Errno, Fd, Result, epoll, passing};
 use netweir_tree::{MILLISECOND, VifId};
 use rustix::fs::inotify;
 use std::os::fd::OwnedFd;
+
+/// What we part with once an answer has taken a copy.
+#[derive(Clone, Copy)]
+enum Loan {
+    None,
+    Blank(Fd),
+    Client(u32),
+}
 
 impl Worker {
     pub(super) fn obey(&mut self) {
@@ -19,21 +28,29 @@ impl Worker {
             // One that the last worker died of is refused, or every worker would.
             let fatal = self.state.journal.obeying.get() && self.roster.faulted.is_set();
             self.state.journal.obeying.set(true);
-            let result = if fatal { Err(Errno::IO) } else { self.carry_out(&order, number, fds) };
-            let lent: Vec<_> = match order {
+            let mut loan = Loan::None;
+            let result = if fatal { Err(Errno::IO) } else { self.carry_out(&order, number, fds, &mut loan) };
+            let lent: Vec<_> = match (order, loan) {
                 _ if result.is_err() => Vec::new(),
-                Order::Watcher => vec![self.state.watcher.get()],
-                Order::Lend(guest) => self.state.guest(guest).handles.get().open().collect(),
+                (Order::Watcher, _) => vec![self.state.watcher.get()],
+                (Order::Lend(guest), _) => self.state.guest(guest).handles.get().open().collect(),
+                (_, Loan::Blank(socket)) => vec![socket],
+                (_, Loan::Client(id)) => vec![self.state.flows[id].socket(Side::Host)],
                 _ => Vec::new(),
             };
             let answer: Answer = (number, result.map_err(|errno| errno.raw_os_error()));
             let _ = passing::send(fixed::ORDERS, &serde_json::to_vec(&answer).unwrap_or_default(), &lent);
+            match loan {
+                Loan::Blank(socket) => socket.close(),
+                Loan::Client(id) => self.give_up(id),
+                Loan::None => {}
+            }
         }
         let _ = fixed::ORDERS.receive(&mut [], libc::MSG_DONTWAIT);
         self.state.journal.obeying.set(false);
     }
 
-    fn carry_out(&mut self, order: &Order, number: u64, fds: Vec<OwnedFd>) -> Result<Done> {
+    fn carry_out(&mut self, order: &Order, number: u64, fds: Vec<OwnedFd>, loan: &mut Loan) -> Result<Done> {
         self.follow_policy();
         if order.guest().is_some_and(|guest| !self.state.guest(guest).is_live()) {
             return Err(Errno::SRCH);
@@ -43,6 +60,13 @@ impl Worker {
         match *order {
             Order::Sync | Order::Lend(_) => {}
             Order::Settle { gone: false, .. } => self.tell_notes(),
+            Order::Blank(guest, place, v6) => *loan = Loan::Blank(self.blank_in(guest, place, v6)?),
+            Order::Yield { guest, ends, wanted } => {
+                let id = self.offer(guest, ends, wanted)?;
+                *loan = Loan::Client(id);
+                return Ok(Done { vif: self.state.flows[id].vif().0, ..Done::default() });
+            }
+            Order::Count(ref tallies) => self.count_handed(tallies),
             Order::OpenOutlet(subject) => self.open_outlet(subject, fds)?,
             Order::CloseDiversion(row) => {
                 self.diversion_of(VifId(row)).into_iter().for_each(|row| self.close_outlet(row))

@@ -127,7 +127,9 @@ impl Worker {
     pub(super) fn release_parcels(&mut self, conversation: u32) {
         for parcel in self.parcels.unsorted.remove(&conversation).unwrap_or_default() {
             match &parcel.cargo {
-                Cargo::Datagram { datagram, after, .. } if self.is_watched(parcel.guest) => {
+                Cargo::Datagram { datagram, after, .. }
+                    if self.is_screened(&self.state.conversations[conversation]) =>
+                {
                     self.account_for(&parcel);
                     self.screen(parcel.direction, &[datagram.with(&datagram.data[..])], *after);
                 }

@@ -9,6 +9,7 @@ use netweir_flow::{Endpoint, stand_ins};
 use netweir_sys::{Errno, Fd};
 use netweir_tree::VifId;
 use netweir_tree::rules::{Peer, Standing};
+use netweir_wire::neighbours;
 
 const QUIC_PORT: u16 = 443;
 
@@ -36,6 +37,17 @@ impl Worker {
 
     pub(super) fn peer_of(&self, berth: &Berth, protocol: Protocol, remote: Endpoint) -> Peer {
         let (guest, ip, own) = (berth.guest.get(), remote.ip(), berth.name.get().checked_sub(1));
+        if let Some(other) = self.guest_at(ip) {
+            let names = neighbours::names(&self.guests[other].settings.name);
+            return Peer {
+                ip,
+                port: remote.port(),
+                service: protocol.service(),
+                standing: Standing::Neighbour,
+                names,
+                earlier: Vec::new(),
+            };
+        }
         let standing = match () {
             () if self.is_resolver(guest, remote) => Standing::Resolver,
             () if self.state.guest(guest).is_local(ip) => Standing::Own,
@@ -129,7 +141,8 @@ impl Worker {
             return true;
         }
         let (peer, reading) = (self.peer_of(&flow.berth, Protocol::TCP, flow.remote.get()), flow.berth.reading.get());
-        let host = (reading != Reading::NONE)
+        let host = [Reading::HOSTS, Reading::DONE]
+            .contains(&reading)
             .then(|| self.state.annexes[id as usize].host.get())
             .filter(|host| !host.is_empty());
         let named = |()| host.map_or(Ok(()), |host| self.judge_host(flow.vif(), &peer, host.as_str()));
@@ -151,10 +164,16 @@ impl Worker {
     }
 
     pub(super) fn judge_conversation(&mut self, talk: &Conversation) -> Result<Verdict, Box<Refusal>> {
+        let (tag, protocol) = (Tag::of(&talk.berth), talk.protocol.get());
+        if talk.is_neighbourly() {
+            // Each guest's lists must name the other, with the port of whichever is the server.
+            let peer = self.peer_of(&talk.berth, protocol, talk.host_key().endpoint);
+            self.judge(tag.vif, protocol, &peer, None)?;
+            self.note_need(tag, protocol, &peer);
+        }
         if talk.internal.get() {
             return Ok(Verdict::PASS);
         }
-        let (tag, protocol) = (Tag::of(&talk.berth), talk.protocol.get());
         let peer = self.peer_of(&talk.berth, protocol, talk.remote.get());
         let published = self.state.ports[talk.port.get()].origin.get() == Origin::PUBLISHED;
         self.judge(tag.vif, protocol, &peer, talk.inbound.get().then_some((talk.guest.get().port(), published)))?;

@@ -33,6 +33,13 @@ pub fn frame_of(talk: &Conversation, direction: Direction, datagram: &Datagram<&
 }
 
 impl Worker {
+    /// A lookup may be for another guest.
+    #[inline]
+    pub(super) fn is_screened(&self, talk: &Conversation) -> bool {
+        self.is_watched(talk.guest_id())
+            || (talk.remote.get().port() == DNS_PORT && self.guests[talk.guest_id()].settings.address.is_some())
+    }
+
     /// Those of an unsorted conversation come here again once it has its VIF.
     pub(super) fn screen(&mut self, direction: Direction, datagrams: &[Datagram<&[u8]>], after: Option<VifId>) {
         let mut passing = Vec::with_capacity(datagrams.len());
@@ -84,6 +91,9 @@ impl Worker {
         let talk = &self.state.conversations[id];
         talk.berth.verdict.set(Verdict::NONE);
         if self.is_watched(talk.guest_id()) && !self.parcels.awaits_sorting(id) && self.verdict_of(id).is_err() {
+            if talk.protocol.get() == Protocol::TCP {
+                self.kill_internal(id);
+            }
             self.end_conversation(id);
         }
     }

@@ -83,9 +83,10 @@ impl Worker {
     /// Sends one guest's datagrams on: past the guards, through the stages, and then in their turn.
     pub(super) fn forward(&mut self, direction: Direction, datagrams: &[Datagram<&[u8]>]) {
         self.sleep.tempo.saw_datagrams(direction, datagrams.len());
-        match datagrams.first().map(|first| self.state.conversations[first.conversation].guest_id()) {
-            Some(guest) if self.is_watched(guest) => self.screen(direction, datagrams, None),
-            _ => self.stage(direction, datagrams, None),
+        if by_conversation(datagrams).any(|group| self.is_screened(&self.state.conversations[group[0].conversation])) {
+            self.screen(direction, datagrams, None);
+        } else {
+            self.stage(direction, datagrams, None);
         }
     }
 
@@ -187,6 +188,7 @@ impl Worker {
             }
         }
         match direction {
+            _ if first.is_neighbourly() => self.hand_across(first, direction, datagrams),
             _ if first.internal.get() => {
                 datagrams.iter().for_each(|frame| self.pass_on(first.guest_id(), Handle::LoopbackTap, frame.data));
             }

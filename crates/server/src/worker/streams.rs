@@ -2,7 +2,7 @@
 
 use super::Worker;
 use super::shaping::Waiter;
-use crate::state::{Flow, Phase};
+use crate::state::{Flow, Phase, Reading};
 use crate::uplinks::Turn;
 use netweir_flow::stream::{Pause, Side};
 use netweir_flow::tempo::BULK;
@@ -52,6 +52,9 @@ impl Worker {
     /// Moves what can move without waiting for a turn, and ends the flow if it is over.
     pub(super) fn advance(&mut self, id: u32) {
         let flow = &self.state.flows[id];
+        if flow.berth.reading.get() == Reading::PARKED && self.stays_parked(id) {
+            return;
+        }
         let has_work = |side: Side| {
             let (half, direction) = (flow.stream.from(side), side.direction());
             let can_move = half.is_holding() || (half.wants_budget() && !flow.queued[direction].get());

@@ -90,8 +90,11 @@ impl Worker {
 
     /// A TCP socket in the guest's namespace if `local`, and else in the relay's.
     pub(super) fn guest_blank(&mut self, guest: GuestId, local: bool, v6: bool) -> Result<Fd> {
-        let (place, network) =
-            if local { (Place::GUEST, Handle::GuestNamespace) } else { (Place::RELAY, Handle::RelayNamespace) };
+        self.blank_in(guest, if local { Place::GUEST } else { Place::RELAY }, v6)
+    }
+
+    pub(super) fn blank_in(&mut self, guest: GuestId, place: Place, v6: bool) -> Result<Fd> {
+        let network = if place == Place::RELAY { Handle::RelayNamespace } else { Handle::GuestNamespace };
         let namespaces = [Handle::UserNamespace, network].map(|handle| self.state.guest(guest).fd(handle));
         self.fetch(guest, Blank { place, v6: v6.into(), kind: libc::SOCK_STREAM, protocol: 0 }, &namespaces)
     }

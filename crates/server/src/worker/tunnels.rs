@@ -38,7 +38,7 @@ impl Worker {
     pub(super) fn needs_proxy(&self, guest: GuestId, peer: &Peer) -> bool {
         let served = &self.guests[guest];
         match peer.standing {
-            Standing::Own | Standing::Resolver => false,
+            Standing::Own | Standing::Resolver | Standing::Neighbour => false,
             Standing::StandIn => true,
             Standing::Other => served.settings.proxy.is_some() && !RuleSet::new(&served.direct).covers(peer),
         }

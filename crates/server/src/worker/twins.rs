@@ -32,7 +32,7 @@ impl Worker {
             }
         };
         let port = &self.state.ports[id];
-        Ok(Done { port: port.guest.get().port(), published: port.origin.get() == Origin::TARGET })
+        Ok(Done { port: port.guest.get().port(), published: port.origin.get() == Origin::TARGET, ..Done::default() })
     }
 
     pub(super) fn listen(&mut self, described: GuestSocket, order: u64) -> Result<()> {

@@ -27,6 +27,8 @@ pub enum Standing {
     Resolver,
     /// It only stands for a name.
     StandIn,
+    /// It is another guest of the same server, and closed unless it is named.
+    Neighbour,
 }
 
 #[derive(Clone, Debug)]
@@ -96,7 +98,8 @@ impl RuleSet<'_> {
     }
 
     fn allows(&self, peer: &Peer, wanted: impl Fn(&Entry) -> bool + Copy) -> Result<(), Reason> {
-        if self.has_own_address(peer, closed_range(peer.ip).unwrap_or(0), wanted) {
+        let shortest = if peer.standing == Standing::Neighbour { 16 } else { closed_range(peer.ip).unwrap_or(0) };
+        if self.has_own_address(peer, shortest, wanted) {
             return Ok(());
         }
         match peer.names.iter().chain(&peer.earlier).any(|name| self.has_name(name, wanted)) {

@@ -1,7 +1,7 @@
 //! A command as a guest: a child process in namespaces of its own, held back until
 //! its server is ready.
 
-pub(crate) mod calls;
+pub mod calls;
 mod identity;
 mod resolver;
 mod surroundings;
@@ -24,7 +24,7 @@ pub fn describe(error: impl Into<std::io::Error>) -> String {
 #[derive(Serialize, Deserialize)]
 enum Progress {
     NeedsIds,
-    Ready { supervised: bool },
+    Ready { supervised: bool, sockets: bool },
     Failed(StepError),
 }
 
@@ -62,8 +62,8 @@ impl Held {
                     identity::map(settings.pid).map_err(Step::IdMap.failed())?;
                     held.proceed("!");
                 }
-                Ok(Progress::Ready { supervised }) => {
-                    settings.supervised = supervised;
+                Ok(Progress::Ready { supervised, sockets }) => {
+                    (settings.supervised, settings.sockets) = (supervised, sockets);
                     let complete = fds.len() == Handle::Calls as usize - 1 + usize::from(supervised);
                     return if complete { Ok((held, fds)) } else { Err(Step::Process.failed()(Errno::MFILE)) };
                 }
@@ -114,7 +114,7 @@ fn prepare(settings: &Settings, interface: &str, parent: Fd) -> Option<String> {
         fds.extend(link::build(settings, interface, &identity::groups())?);
         surroundings::arrange(settings.uplink.dns).map_err(Step::Mounts.failed())?;
         // Last, since from here on `bind` waits for a server.
-        match notify::install(&calls::filter(settings.pids)) {
+        match notify::install(&calls::filter(settings.pids, settings.sockets)) {
             Ok(listener) => Ok((fds, Some(listener))),
             Err(Errno::BUSY) => Ok((fds, None)),
             Err(errno) => Err(Step::Seccomp.failed()(errno)),
@@ -123,7 +123,10 @@ fn prepare(settings: &Settings, interface: &str, parent: Fd) -> Option<String> {
     match set_up() {
         // All of these close on `exec`.
         Ok((fds, listener)) => tell(
-            Progress::Ready { supervised: listener.is_some() },
+            Progress::Ready {
+                supervised: listener.is_some(),
+                sockets: settings.sockets && listener.is_some() && calls::forbid_tcp(),
+            },
             &fds.iter().map(Fd::of).chain(listener).collect::<Vec<_>>(),
         ),
         Err(error) => {

@@ -3,14 +3,17 @@
 
 use super::survey::{addresses, routes, summarise};
 use super::{Plan, Prefix, Route, is_link_local};
-use crate::guests::link::{LOCAL_TABLE, relay_index};
+use crate::guests::link::{LOCAL_TABLE, LOOPBACK_INDEX, relay_index};
 use crate::netlink::{Netlink, family};
 use crate::state::{Handle, Handles};
 use netlink_packet_route::RouteNetlinkMessage as Message;
 use netlink_packet_route::address::{AddressAttribute, AddressFlags, AddressMessage};
-use netlink_packet_route::route::{RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteProtocol, RouteType};
+use netlink_packet_route::route::{
+    RouteAttribute, RouteFlags, RouteHeader, RouteMessage, RouteProtocol, RouteScope, RouteType,
+};
 use netweir_control::Settings;
 use netweir_sys::Result;
+use netweir_wire::neighbours;
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -60,6 +63,10 @@ pub fn apply(plan: &Plan, settings: &Settings, handles: Handles) -> Result<()> {
         await_local(guest, address.ip);
     }
 
+    // After the addresses: an interface loses its routes with the last of those.
+    if let Some(own) = settings.address {
+        lead_to_neighbours(guest, own, link)?;
+    }
     match_routes(guest, &plan.routes, |route| {
         let mut message = route_message(route, RouteHeader::RT_TABLE_MAIN);
         if message.header.kind == RouteType::Unicast {
@@ -69,6 +76,22 @@ pub fn apply(plan: &Plan, settings: &Settings, handles: Handles) -> Result<()> {
         }
         message
     })
+}
+
+/// By routes alone, so that programs which list their addresses see only the host's.
+fn lead_to_neighbours(guest: Netlink, own: Ipv4Addr, link: u32) -> Result<()> {
+    let route = |ip: Ipv4Addr, length, kind: RouteType, table| {
+        let source = (kind == RouteType::Unicast).then_some(own.into());
+        let mut message =
+            route_message(&Route { to: Prefix { ip: ip.into(), length }, kind: kind.into(), source }, table);
+        message.header.protocol = RouteProtocol::Static;
+        message.header.scope = if source.is_some() { RouteScope::Link } else { RouteScope::Host };
+        message.attributes.push(RouteAttribute::Oif(if source.is_some() { link } else { LOOPBACK_INDEX }));
+        guest.replace(Message::NewRoute(message))
+    };
+    route(own, 32, RouteType::Local, LOCAL_TABLE)?;
+    route(neighbours::JOINED, neighbours::PREFIX, RouteType::Local, LOCAL_TABLE)?;
+    route(neighbours::NETWORK, neighbours::PREFIX, RouteType::Unicast, RouteHeader::RT_TABLE_MAIN)
 }
 
 /// An IPv6 address takes packets only a moment after it is added.
