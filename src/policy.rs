@@ -67,7 +67,7 @@ pub struct PolicyFlags {
     /// With sockets, TCP runs at native speed wherever no policy needs its packets; frames is safer
     #[arg(long = "path", value_name = "frames|sockets", help_heading = "Policy")]
     flow_path: Option<FlowPath>,
-    /// Refuse all but this HOST[:PORTS][/tcp|/udp]; may be repeated. none allows nothing, all lifts the list
+    /// Refuse all but this HOST[:PORTS][/tcp|/udp|/icmp|/dns]; may be repeated. none allows nothing, all lifts the list
     #[arg(long, value_name = "RULE", help_heading = "Firewall")]
     allow: Vec<Entry>,
     /// Allow the rules in this file, one a line; may be repeated

@@ -2,7 +2,8 @@
 
 use crate::output::say;
 use netweir_control::Settings;
-use netweir_control::protocol::{Request, Traffic};
+use netweir_control::protocol::{Refusal, Request, Traffic};
+use netweir_control::proxies::{self, ProxyUrl};
 use netweir_server::Running;
 use std::ffi::OsStr;
 use std::os::unix::fs::MetadataExt;
@@ -66,6 +67,19 @@ pub fn after(program: &OsStr, exit: i32, took: Duration, has_policy: bool, serve
         say(&format!(
             "{name} ended at once with no traffic: it may have handed over to a copy that is already running outside weir; close that one first, or use a new profile"
         ));
+    }
+}
+
+/// The line for that refusal suggests a rule that would open everything.
+pub fn refused_proxy(server: &Running) {
+    let known = proxies::from_environment().filter_map(|(name, url)| Some((name, url.parse::<ProxyUrl>().ok()?.port)));
+    let known: Vec<_> = known.collect();
+    let ask =
+        || server.client.ask::<Traffic>(Request::Traffic { guest: Some(server.joined.guest.id) }).unwrap_or_default();
+    let refusals = if known.is_empty() { Vec::new() } else { ask().refusals };
+    let is_it = |refusal: &Refusal, port: u16| refusal.fails && (refusal.port == port || refusal.lookup);
+    if let Some((name, _)) = known.iter().find(|(_, port)| refusals.iter().any(|refusal| is_it(refusal, *port))) {
+        say(&format!("{name} is set: if the command wanted that proxy, do not allow it, but add `--proxy env`"));
     }
 }
 

@@ -50,6 +50,9 @@ impl Destination {
 
     fn open(path: &Path) -> io::Result<Destination> {
         let is_special = path.metadata().is_ok_and(|data| !data.is_file()) || path.to_string_lossy().ends_with('/');
+        if let Some(file) = super::report::standard_stream(path) {
+            return Ok(Destination::Stream(path.into(), file?));
+        }
         if is_special || super::report::is_a_descriptor(path) {
             return Ok(Destination::Stream(path.into(), File::options().append(true).open(path)?));
         }

@@ -83,6 +83,7 @@ pub fn main(options: Options) -> Result<u8, String> {
     }
     let limited =
         !policy.is_empty() || options.vif.is_some() || settings.uplink.is_pinned() || has_proxy || settings.learn;
+    let has_list = policy.allow.is_some() || options.vif.is_some();
     let guest = Arrival { settings: settings.clone(), policy, descriptors };
     let server = match shared {
         Some((client, path)) => netweir_server::join(client, &path, guest)?,
@@ -114,6 +115,9 @@ pub fn main(options: Options) -> Result<u8, String> {
         Status::Stopped(_) | Status::Continued => crate::FAILURE.into(),
     };
     hints::after(&options.command[0], exit, took, limited, &server);
+    if has_list && !has_proxy {
+        hints::refused_proxy(&server);
+    }
     hints::unimpaired(&settings, exit, &server);
     let traffic = if options.needs_traffic() { report::gather(&server, exit)? } else { Traffic::default() };
     stand_in::print_notices(&server);

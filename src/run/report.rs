@@ -7,6 +7,7 @@ use netweir_server::Running;
 use netweir_server::guests::command::describe;
 use std::fs::File;
 use std::io::Write;
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -31,13 +32,25 @@ pub fn is_a_descriptor(path: &Path) -> bool {
     path.starts_with("/dev/fd") || path.starts_with("/proc/self/fd") || path.to_string_lossy().starts_with("/dev/std")
 }
 
+/// Opened again, it would have an offset of its own, and might belong to another user.
+pub fn standard_stream(path: &Path) -> Option<std::io::Result<File>> {
+    let copy = match path.to_str()? {
+        "/dev/stdout" | "/dev/fd/1" => std::io::stdout().as_fd().try_clone_to_owned(),
+        "/dev/stderr" | "/dev/fd/2" => std::io::stderr().as_fd().try_clone_to_owned(),
+        _ => return None,
+    };
+    Some(copy.map(File::from))
+}
+
 impl Destination {
     pub fn check(path: &Path) -> Result<Destination, String> {
         if path == Path::new("-") {
             return Err("--report -: standard output is the command's; name a file, or /dev/stderr".into());
         }
         let created = !path.exists();
-        let file = File::options().append(true).create(true).open(path).map_err(|error| failed(path, error))?;
+        let file = standard_stream(path)
+            .unwrap_or_else(|| File::options().append(true).create(true).open(path))
+            .map_err(|error| failed(path, error))?;
         Ok(Destination { path: path.into(), file, created })
     }
 

@@ -133,3 +133,47 @@ fn an_upgrade_keeps_flows_and_names_and_the_new_server_takes_rules() {
     guest.exits();
     scene.host("weir stop").run();
 }
+
+#[test]
+fn a_guest_opens_no_address_by_rewriting_its_own_answers() {
+    let scene = Scene::new();
+    let (_resolver, mut server, mut guest) =
+        (resolver(&scene), scene.far_peer(), scene.guest_with("--name app --allow good.test"));
+    server.does("listen $ELSEWHERE 7000");
+    // The last byte of an address from .7 to .8, in a stream whose records are then whole.
+    let rewrite = r#"import os
+while data := os.read(0, 65536): os.write(1, data.replace(bytes([198, 51, 100, 7]), bytes([198, 51, 100, 8])))"#;
+    scene.host(&format!("echo '{rewrite}' >rewrite.py")).run();
+    guest.does("sh weir vif add app:/x --match 'udp port 53'; weir divert app:/x -- python3 rewrite.py >/dev/null 2>&1 & echo $! >pid");
+    guest.soon_answers("lookup good.test", "$ELSEWHERE");
+    guest.answers("connect good.test 7000", "ECONNREFUSED");
+    server.answers("waiting", "nobody");
+    guest.does("sh kill $(cat pid)");
+}
+
+#[test]
+fn a_connection_to_the_resolver_from_before_the_list_is_reset() {
+    let scene = Scene::new();
+    scene.root("echo nameserver $REMOTE >/etc/resolv.conf").run();
+    let mut guest = scene.guest_with("--name app");
+    let _resolver = scene.server_on(53, &mut guest);
+    scene.host("weir vif set app:/ --allow good.test").runs_silently();
+    guest.answers("recv", "ECONNRESET");
+}
+
+#[test]
+fn the_flag_that_is_printed_for_a_short_name_is_enough() {
+    let scene = Scene::new();
+    let (_resolver, _sites) = (resolver(&scene), scene.sites());
+    scene.root("echo search corp.test >>/etc/resolv.conf").run();
+    assert_one_message(&scene.host("weir run --allow none -- curl -s short").outcome(), "--allow short.corp.test");
+    let line = "weir run --allow short.corp.test --fail-on-refusal -- sh -c 'curl -sS short; getent hosts $(hostname) >/dev/null || true'";
+    scene.host(line).prints("short");
+}
+
+#[test]
+fn the_hint_for_a_refused_proxy_is_not_to_allow_it() {
+    let finished =
+        Scene::new().host("http_proxy=http://$FAR:3128 weir run --allow good.test -- curl -s good.test").outcome();
+    assert!(finished.stderr.contains("http_proxy is set") && finished.stderr.contains("--proxy env"), "{finished:#?}");
+}

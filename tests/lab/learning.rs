@@ -113,3 +113,9 @@ fn the_summary_and_the_report_list_refusals() {
     });
     assert!(report["refusals"].as_array().unwrap().contains(&wanted), "{report:#}");
 }
+
+#[test]
+fn a_list_on_standard_output_keeps_its_place_in_a_file() {
+    let line = "{ echo before; weir run --learn /dev/stdout -- true; echo after; } >out; cut -c1-6 out";
+    Scene::new().host(line).prints("before\n# What\nafter");
+}

@@ -147,3 +147,21 @@ fn allowing_a_proxy_as_a_plain_host_gets_a_warning() {
     assert_one_message(&run("localhost:1080"), "--proxy URL");
     assert_eq!(run("site.test:8080").stderr, "");
 }
+
+#[test]
+fn the_proxy_gets_the_name_that_was_meant_and_never_an_address_as_a_name() {
+    let scene = Scene::new();
+    let (_proxies, _sites) = (proxies(&scene), scene.sites());
+    scene.root("printf 'search svc.cluster.test cluster.test\\noptions ndots:5\\n' >/etc/resolv.conf").run();
+    let mut guest = scene.guest_with(&format!("--proxy {}", url(&scene, KINDS[0], "me:se.cret@")));
+    guest.answers("sh curl -sS http://site.test", "site.test");
+    guest.answers("lookup $REMOTE.", "EAI_NONAME");
+}
+
+#[test]
+fn a_proxy_of_the_other_kind_is_named_as_such() {
+    let scene = Scene::new();
+    let _proxies = proxies(&scene);
+    let finished = scene.host("weir run --proxy socks5://$FAR:3128 -- curl -s http://site.test").outcome();
+    assert_one_message(&finished, "does not answer as one of its kind");
+}

@@ -27,6 +27,11 @@ pub fn stems<'a>(name: &'a str, domains: &'a [String]) -> impl Iterator<Item = &
 }
 
 impl Searches {
+    /// Whether the name has lately been tried with a search domain, and so is the one that was meant.
+    pub fn has_expanded(&self, name: &str, domains: &[String]) -> bool {
+        self.recent.iter().any(|(_, other, _)| stems(other, domains).any(|stem| stem == name))
+    }
+
     /// Notes a lookup. Also returns the doubtful names that have now proved to be retries.
     ///
     /// Of the tries for a name with a dot, the name itself is the one that was meant. For a name

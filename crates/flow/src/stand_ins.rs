@@ -12,6 +12,12 @@ pub fn contains(ip: IpAddr) -> bool {
     matches!(ip, IpAddr::V4(ip) if ip.to_bits().wrapping_sub(FIRST) < COUNT - 1)
 }
 
+/// A proxy would read some names as addresses, or as its own loopback, and so go past the rules for those.
+pub fn is_for_a_proxy(name: &str) -> bool {
+    let last = name.rsplit('.').next().unwrap_or_default();
+    !name.contains('?') && last.starts_with(|c: char| !c.is_ascii_digit()) && last != "localhost"
+}
+
 /// The addresses to try for a name. It gets the same in every run, unless another name has that.
 pub fn candidates(name: &str) -> impl Iterator<Item = Ipv4Addr> + use<> {
     let hash = name.bytes().fold(0x811c_9dc5_u32, |hash, byte| (hash ^ u32::from(byte)).wrapping_mul(0x0100_0193));
@@ -23,6 +29,14 @@ pub fn candidates(name: &str) -> impl Iterator<Item = Ipv4Addr> + use<> {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn an_address_in_any_spelling_is_no_name() {
+        for name in ["192.0.2.1", "3221225985", "0xc0.0x201", "localhost", "a.localhost", "a?b.test", ""] {
+            assert!(!is_for_a_proxy(name), "{name}");
+        }
+        assert!(["1.2.test", "db", "localhost.test"].into_iter().all(is_for_a_proxy));
+    }
 
     #[test]
     fn every_name_has_many_candidates_and_the_spare_is_none() {

@@ -118,6 +118,9 @@ impl Guards {
 pub struct Resolution {
     pub resolvers: Vec<IpAddr>,
     pub search: Vec<String>,
+    /// A name with fewer dots is tried with the search domains first.
+    pub dots: usize,
+    pub own_name: String,
     /// From `/etc/hosts`, in order of address.
     pub hosts: Vec<(IpAddr, String)>,
 }

@@ -30,11 +30,15 @@ fn name(word: &str) -> String {
 
 /// As the C library reads them.
 fn parse(configuration: &str, hosts: &str, own_name: &str) -> Resolution {
-    let mut all = Resolution::default();
+    let mut all = Resolution { dots: 1, own_name: name(own_name), ..Resolution::default() };
     all.search.extend(own_name.split_once('.').map(|(_, domain)| name(domain)));
     for words in lines(configuration) {
         match words[..] {
             ["nameserver", word, ..] => all.resolvers.extend(address(word)),
+            ["options", ref options @ ..] => {
+                all.dots =
+                    options.iter().rev().find_map(|word| word.strip_prefix("ndots:")?.parse().ok()).unwrap_or(all.dots)
+            }
             ["search" | "domain", ref domains @ ..] => {
                 all.search = domains.iter().take(MOST_DOMAINS).map(|word| name(word)).collect()
             }

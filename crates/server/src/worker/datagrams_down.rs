@@ -4,6 +4,7 @@ use super::Worker;
 use super::watch::Tag;
 use crate::state::{GuestId, Handle, Layer, Origin, Port, Protocol};
 use netweir_flow::Endpoint;
+use netweir_flow::names::DNS_PORT;
 use netweir_flow::runs::{self, Datagram};
 use netweir_sys::datagram::{Envelope, Outbox, Received};
 use netweir_sys::epoll;
@@ -43,7 +44,13 @@ impl Worker {
             }
             let Some((_, conversation)) = last else { continue };
             let (ttl, tos) = (message.ttl.unwrap_or(DEFAULT_TTL), message.tos);
+            let talk = &self.state.conversations[conversation];
             for data in runs::segments(data, message.segment) {
+                // Only an answer to the guest's own query teaches a name, and only as it came: a guest can divert it later.
+                if remote.port() == DNS_PORT && !talk.inbound.get() {
+                    self.overhear(Tag::of(&talk.berth), data);
+                }
+
                 datagrams.push(Datagram { conversation, ttl, tos, data });
             }
         }

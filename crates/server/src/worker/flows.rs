@@ -227,7 +227,12 @@ impl Worker {
                 {
                     self.reset(id)
                 }
-                Phase::CONNECTING | Phase::TUNNELLING | Phase::DIALING | Phase::HELD => self.sweep_soon(),
+                Phase::TUNNELLING => {
+                    self.take_in_hand(id);
+                    self.tunnel(id);
+                    self.sweep_soon();
+                }
+                Phase::CONNECTING | Phase::DIALING | Phase::HELD => self.sweep_soon(),
                 _ => {}
             }
         }

@@ -2,9 +2,10 @@
 
 use super::Worker;
 use super::watch::Tag;
+use crate::guards::Resolution;
 use crate::state::{Cause, Conversation, GuestId, Topic};
 use netweir_flow::names::{self, Question};
-use netweir_flow::search::Intent;
+use netweir_flow::search::{self, Intent};
 use netweir_flow::stand_ins;
 use netweir_tree::rules::{Reason, Standing};
 use netweir_wire::neighbours;
@@ -37,7 +38,11 @@ impl Worker {
         let (chain, name, serial) = (self.chain(tag.vif), &question.name, self.serial_of(tag.guest));
         let outcome = chain.judge(|lists| lists.look_up(name));
         let served = &mut self.guests[tag.guest];
-        let learning = served.settings.learn && !question.is_reverse();
+        // Programs ask about their own machine, and do without the answer.
+        let Resolution { own_name, search: domains, .. } = &self.watch.resolution;
+        let is_idle =
+            question.is_reverse() || name == own_name || search::stems(name, domains).any(|stem| stem == own_name);
+        let learning = served.settings.learn && !is_idle;
         let listed = outcome.is_ok() && chain.has_allow_list();
         let (intent, retries) = served.searches.note(self.now, name, listed, &self.watch.resolution.search);
         for retry in retries {
@@ -54,7 +59,7 @@ impl Worker {
         };
         let cause = match (reason, intent) {
             (_, Intent::Retry) => Cause::RETRY,
-            (Reason::NotAllowed, _) if question.is_reverse() => Cause::REVERSE,
+            (Reason::NotAllowed, _) if is_idle => Cause::REVERSE,
             (reason, _) => reason.into(),
         };
         let topic = Topic::of_lookup(cause, name);
@@ -100,11 +105,24 @@ impl Worker {
             return Fate::Leaves;
         }
         let answer = match question.wants_ipv4() {
-            _ if question.is_reverse() || question.name.contains('?') => None,
+            _ if question.is_reverse()
+                || !stand_ins::is_for_a_proxy(&question.name)
+                || self.is_a_guess(tag, &question.name) =>
+            {
+                None
+            }
             true => self.stand_in(tag.guest, &question.name).map(|ip| question.answer(Some(ip))),
             false => Some(question.answer(None)),
         };
         Fate::Answered(answer.unwrap_or_else(|| question.denial()), None)
+    }
+
+    /// Whether a resolver is trying a search domain before the name that was meant. Every name has a
+    /// stand-in, so it would never get to that.
+    fn is_a_guess(&self, tag: Tag, name: &str) -> bool {
+        let Resolution { search: domains, dots, .. } = &self.watch.resolution;
+        let comes_later = |stem: &str| (1..*dots).contains(&stem.matches('.').count());
+        search::stems(name, domains).any(comes_later) && !self.guests[tag.guest].searches.has_expanded(name, domains)
     }
 
     /// An address that has this name and no other.

@@ -128,6 +128,9 @@ fn line(topic: &Topic, place: &str) -> String {
             )
         }
         Cause::INBOUND => format!("refused a connection from {} to port {port}; open it with -p {port}", topic.host()),
+        Cause::FILTER if port == DNS_PORT => {
+            format!("refused lookups at {what}: the --filter{place} does not pass them; add `or port 53`")
+        }
         Cause::FILTER => format!("refused {what}: the --filter{place} does not pass it"),
         Cause::PROXY if topic.lookup != 0 => format!("refused {what} over TCP: under --proxy, lookups work over UDP"),
         Cause::PROXY => format!("refused {what}: the proxy carries only TCP; to reach it directly, add it to NO_PROXY"),

@@ -5,10 +5,10 @@ use super::watch::Tag;
 use crate::state::{Berth, Cause, Conversation, Flow, GuestId, Origin, Port, Protocol, Reading, Topic, Verdict};
 use crate::uplinks::kind_of;
 use netweir_flow::names::DNS_PORT;
-use netweir_flow::{Endpoint, stand_ins};
+use netweir_flow::{Endpoint, search, stand_ins};
 use netweir_sys::{Errno, Fd};
 use netweir_tree::VifId;
-use netweir_tree::rules::{Peer, Standing};
+use netweir_tree::rules::{Lists, Peer, Reason, Standing};
 use netweir_wire::neighbours;
 
 const QUIC_PORT: u16 = 443;
@@ -150,6 +150,12 @@ impl Worker {
             if reading == Reading::NONE && !flow.inbound.get() && flow.bytes() == [0; 2] {
                 self.start_reading(id);
             }
+            // Where its next lookup starts is not known. A resolver connects again.
+            let unread = peer.port == DNS_PORT && !flow.inbound.get() && flow.berth.reading.get() != Reading::LOOKUPS;
+            if unread && !self.tolerates_any_query(Tag::of(&flow.berth)) {
+                self.kill_stream(id);
+                return false;
+            }
             return true;
         };
         self.note_refusal(Tag::of(&flow.berth), &refusal, flow.inbound.get());
@@ -160,7 +166,15 @@ impl Worker {
     pub(super) fn judge_host(&self, vif: VifId, peer: &Peer, host: &str) -> Result<(), Box<Refusal>> {
         let refusal =
             |(by, reason): (VifId, _)| Box::new(Refusal { by, topic: topic_of_host(Cause::from(reason), peer, host) });
-        self.chain(vif).judge(|lists| lists.host(peer, host)).map_err(refusal)
+        // A short name stands for the one that a search domain made of it.
+        let is_its_full_name =
+            |name: &&String| search::stems(name, &self.watch.resolution.search).any(|stem| stem == host);
+        let full = || peer.names.iter().chain(&peer.earlier).find(is_its_full_name);
+        let ask = |lists: &Lists| match lists.host(peer, host) {
+            refused @ Err(Reason::NotAllowed) => full().map_or(refused, |full| lists.host(peer, full)),
+            verdict => verdict,
+        };
+        self.chain(vif).judge(ask).map_err(refusal)
     }
 
     pub(super) fn judge_conversation(&mut self, talk: &Conversation) -> Result<Verdict, Box<Refusal>> {

@@ -7,7 +7,7 @@ use super::watch::Tag;
 use crate::orders::FlowRef;
 use crate::state::{Conversation, Handle, Layer, Protocol};
 use netweir_flow::backlog::Queued;
-use netweir_flow::names::DNS_PORT;
+
 use netweir_flow::runs::Datagram;
 use netweir_tree::{Block, Direction, Framing, Load, VifId, add};
 use netweir_wire::icmp::{self, Unreachable};
@@ -200,10 +200,6 @@ impl Worker {
     /// For one conversation's datagrams, as they reach the guest.
     fn see_arrive(&mut self, talk: &Conversation, group: &[Datagram<&[u8]>]) {
         let tag = Tag::of(&talk.berth);
-        // Only an answer to the guest's own query teaches a name.
-        if talk.remote.get().port() == DNS_PORT && !talk.inbound.get() && !talk.internal.get() {
-            group.iter().for_each(|datagram| self.overhear(tag, datagram.data));
-        }
         if self.packet_chain(tag.vif).is_some() {
             group.iter().for_each(|datagram| self.capture_down(tag, || frame_of(talk, Direction::Down, datagram)));
         }

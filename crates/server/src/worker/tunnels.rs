@@ -17,6 +17,9 @@ use netweir_tree::rules::{Peer, RuleSet, Standing};
 /// More than the longest head that a proxy may send.
 const WINDOW: usize = 20 << 10;
 
+/// A SOCKS proxy answers our first words without asking anybody. An HTTP proxy waits for the end of their line.
+const GREETING_MS: u64 = 3000;
+
 fn explain(why: Why) -> (Errno, &'static str) {
     match why {
         Why::Credentials => {
@@ -106,6 +109,13 @@ impl Worker {
             Outcome::Refused(why) => Err(explain(why)),
             Outcome::Open { consumed } if written == ours.len() => Ok(Some(consumed)),
             Outcome::Open { .. } => Err(explain(Why::NotAProxy)),
+            Outcome::Waiting
+                if kind == Kind::Socks5
+                    && size == 0
+                    && socket.tcp_info().is_ok_and(|info| u64::from(info.last_ack_ms) > GREETING_MS) =>
+            {
+                Err(explain(Why::NotAProxy))
+            }
             Outcome::Waiting if half.hung_up.get() || half.broken.get() => Err(CUT),
             Outcome::Waiting => {
                 match ours.get(written..).filter(|rest| !rest.is_empty()).map(|rest| socket.send(rest, 0)) {
