@@ -25,7 +25,7 @@ impl Scene {
 
     fn flow_of(&self, guest: &str) -> Value {
         let mut flows = self.listed("flows", "flows");
-        flows.retain(|flow| flow["guest"] == guest && flow["protocol"] == "tcp");
+        flows.retain(|flow| flow["guest"] == guest && flow["protocol"] == "tcp" && flow["state"] != "closing");
         assert_eq!(flows.len(), 1, "{flows:#?}");
         flows.remove(0)
     }

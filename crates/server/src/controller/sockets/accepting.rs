@@ -38,7 +38,7 @@ impl Controller {
             return Ok(Step::Answer(Answer::Continue));
         }
         if listener.poll(libc::POLLIN, 0) == 0 {
-            return Ok(if blocks(listener) { Step::Wait(case.copy) } else { done(Err(Errno::AGAIN)) });
+            return Ok(if blocks(listener) { Step::Wait(case.copy, Errno::AGAIN) } else { done(Err(Errno::AGAIN)) });
         }
         let accepted = rustix::net::accept_with(listener, SocketFlags::CLOEXEC)?;
         let ends = [Fd::of(&accepted).local_address()?, Fd::of(&accepted).peer_address()?];

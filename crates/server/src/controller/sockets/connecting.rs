@@ -54,7 +54,7 @@ pub fn outcome(socket: Fd) -> Result<()> {
 /// The program has been told nothing yet of the connection that this result is about.
 fn reply(case: Case, result: Result<()>) -> Step {
     match result {
-        Err(Errno::INPROGRESS | Errno::ALREADY) if blocks(case.socket()) => Step::Wait(case.copy),
+        Err(errno @ (Errno::INPROGRESS | Errno::ALREADY)) if blocks(case.socket()) => Step::Wait(case.copy, errno),
         Err(Errno::ALREADY) if case.again => done(Err(Errno::INPROGRESS)),
         Err(Errno::ISCONN) if case.again => done(Ok(())),
         result => done(result),

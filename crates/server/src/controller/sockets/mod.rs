@@ -83,8 +83,8 @@ impl Case {
 enum Step {
     Answer(Answer),
     Answered,
-    /// Until this socket is ready.
-    Wait(OwnedFd),
+    /// Until this socket is ready, or its time-out gives this error.
+    Wait(OwnedFd, Errno),
 }
 
 fn done(result: Result<()>) -> Step {
@@ -114,7 +114,7 @@ impl Controller {
         match self.work_on(guest, calls, &call, again).unwrap_or_else(|errno| done(Err(errno))) {
             Step::Answer(answer) => call.answer(calls, answer),
             Step::Answered => {}
-            Step::Wait(socket) => self.let_wait(guest, call, socket),
+            Step::Wait(socket, late) => self.let_wait(guest, call, socket, late),
         }
     }
 

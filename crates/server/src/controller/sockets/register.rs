@@ -172,7 +172,11 @@ impl Controller {
             self.read_reports();
             self.handover.register.diagnostics.values_mut().for_each(|diagnostics| diagnostics.overflowed = false);
             let rows: Vec<_> = self.handed().map(|(_, row)| row).collect();
-            let missing = self.sample(&rows);
+            let mut missing = self.sample(&rows);
+            // An answer may have had no room. The next count will tell.
+            if self.handover.register.diagnostics.values().any(|diagnostics| diagnostics.overflowed) {
+                missing.clear();
+            }
             for _ in 0..LAST_REPORT_MS {
                 if missing
                     .iter()

@@ -30,13 +30,14 @@ pub struct Wait {
     since: u64,
     /// From `SO_SNDTIMEO` or `SO_RCVTIMEO`.
     deadline: Option<u64>,
+    late: Errno,
     next_look: u64,
     /// What the last look found.
     signalled: Signalled,
 }
 
 impl Controller {
-    pub(super) fn let_wait(&mut self, guest: GuestId, call: Call, socket: OwnedFd) {
+    pub(super) fn let_wait(&mut self, guest: GuestId, call: Call, socket: OwnedFd, late: Errno) {
         let (table, visitor) = (&self.policies.waiting, &self.visitors[&guest]);
         let (calls, accepts) = (visitor.handles[Handle::Calls], calls::kind(&call) == Kind::Accept);
         let row = table.rows().find(|(_, row)| row.get().guest == 0).map(|(row, _)| row).or_else(|| table.push(|_| {}));
@@ -57,6 +58,7 @@ impl Controller {
             accepts,
             since,
             deadline,
+            late,
             next_look,
             signalled: Signalled::No,
         });
@@ -81,7 +83,7 @@ impl Controller {
             let calls = self.visitors.get(&wait.guest).map_or(Fd::NONE, |visitor| visitor.handles[Handle::Calls]);
             let is_ready = !ready[index].is_empty();
             let answer = if wait.deadline.is_some_and(|deadline| deadline <= time) && !is_ready {
-                Some(Answer::Done(Err(if wait.accepts { Errno::AGAIN } else { Errno::INPROGRESS })))
+                Some(Answer::Done(Err(wait.late)))
             } else if is_ready {
                 // Another thread may have had the client.
                 if wait.accepts && Fd::of(&wait.socket).poll(libc::POLLIN, 0) == 0 {

@@ -19,24 +19,31 @@ struct Abi {
     sendmsg: u32,
     sendmmsg: u32,
     setsockopt: u32,
+    seccomp: u32,
     socketcall: u32,
 }
 
-const fn abi([bind, connect, listen, sendto, sendmsg, sendmmsg, setsockopt, socketcall]: [u32; 8]) -> Abi {
-    Abi { bind, connect, listen, sendto, sendmsg, sendmmsg, setsockopt, socketcall }
+const fn abi([bind, connect, listen, sendto, sendmsg, sendmmsg, setsockopt, seccomp, socketcall]: [u32; 9]) -> Abi {
+    Abi { bind, connect, listen, sendto, sendmsg, sendmmsg, setsockopt, seccomp, socketcall }
 }
 
 const NONE: u32 = u32::MAX;
 /// The kernel's name for this architecture, its calls, and those of the 32-bit one that it can also run.
 #[cfg(target_arch = "x86_64")]
 const MACHINE: (u32, Abi, Abi) =
-    (0xc000_003e, abi([49, 42, 50, 44, 46, 307, 54, NONE]), abi([361, 362, 363, 369, 370, 345, 366, 102]));
+    (0xc000_003e, abi([49, 42, 50, 44, 46, 307, 54, 317, NONE]), abi([361, 362, 363, 369, 370, 345, 366, 354, 102]));
 #[cfg(target_arch = "aarch64")]
-const MACHINE: (u32, Abi, Abi) =
-    (0xc000_00b7, abi([200, 203, 201, 206, 211, 269, 208, NONE]), abi([282, 283, 284, 290, 296, 374, 294, NONE]));
+const MACHINE: (u32, Abi, Abi) = (
+    0xc000_00b7,
+    abi([200, 203, 201, 206, 211, 269, 208, 277, NONE]),
+    abi([282, 283, 284, 290, 296, 374, 294, 383, NONE]),
+);
 #[cfg(target_arch = "riscv64")]
-const MACHINE: (u32, Abi, Abi) =
-    (0xc000_00f3, abi([200, 203, 201, 206, 211, 269, 208, NONE]), abi([200, 203, 201, 206, 211, 269, 208, NONE]));
+const MACHINE: (u32, Abi, Abi) = (
+    0xc000_00f3,
+    abi([200, 203, 201, 206, 211, 269, 208, 277, NONE]),
+    abi([200, 203, 201, 206, 211, 269, 208, 277, NONE]),
+);
 
 #[cfg(target_arch = "x86_64")]
 const NEW_EPOLL: [libc::c_long; 2] = [libc::SYS_epoll_create1, libc::SYS_epoll_create];
@@ -141,6 +148,7 @@ pub fn filter(pids: bool, sockets: bool) -> Vec<u8> {
 /// For the calls of one interface. Those that it has no opinion on run on into the next program.
 fn confinement(abi: &Abi, native: bool) -> Vec<u8> {
     const X32: u32 = 0x4000_0000;
+    const NEW_LISTENER: u32 = 1 << 3;
     let fails = |errno: Errno| libc::SECCOMP_RET_ERRNO | errno.raw_os_error().cast_unsigned();
     let (same, other) = if native { (NEXT, "other") } else { ("other", NEXT) };
     let code = &mut Assembler::default();
@@ -154,6 +162,9 @@ fn confinement(abi: &Abi, native: bool) -> Vec<u8> {
     }
     code.jump(IF_EQUAL, abi.sendto, "fourth", NEXT).jump(IF_EQUAL, abi.sendmmsg, "fourth", NEXT);
     code.jump(IF_EQUAL, abi.sendmsg, "third", NEXT).jump(IF_EQUAL, abi.setsockopt, "option", NEXT);
+    // With the server gone, a guest could otherwise answer its own calls.
+    code.jump(IF_EQUAL, abi.seccomp, NEXT, "not seccomp").op(LOAD_WORD, argument(1));
+    code.jump(IF_ANY_BIT, NEW_LISTENER, "busy", "other").label("not seccomp");
     code.jump(IF_EQUAL, abi.socketcall, NEXT, "other").op(LOAD_WORD, argument(0));
     for part in UNSEEN {
         code.jump(IF_EQUAL, part, "notify", NEXT);
@@ -171,11 +182,15 @@ fn confinement(abi: &Abi, native: bool) -> Vec<u8> {
     );
     code.jump(IF_EQUAL, libc::SOL_IP.cast_unsigned(), NEXT, "not IPv4").op(LOAD_WORD, argument(2));
     code.jump(IF_EQUAL, libc::IP_OPTIONS.cast_unsigned(), "forbidden", "other");
-    code.label("not IPv4").jump(IF_EQUAL, libc::SOL_IPV6.cast_unsigned(), NEXT, "other").op(LOAD_WORD, argument(2));
+    // An upper layer can turn a socket into one of a protocol that Landlock overlooks.
+    code.label("not IPv4").jump(IF_EQUAL, libc::SOL_TCP.cast_unsigned(), NEXT, "not TCP").op(LOAD_WORD, argument(2));
+    code.jump(IF_EQUAL, libc::TCP_ULP.cast_unsigned(), "unknown", "other");
+    code.label("not TCP").jump(IF_EQUAL, libc::SOL_IPV6.cast_unsigned(), NEXT, "other").op(LOAD_WORD, argument(2));
     for name in [libc::IPV6_RTHDR, libc::IPV6_2292RTHDR, libc::IPV6_2292PKTOPTIONS] {
         code.jump(IF_EQUAL, name.cast_unsigned(), "forbidden", NEXT);
     }
     code.goto("other").label("notify").op(RETURN, libc::SECCOMP_RET_USER_NOTIF);
+    code.label("busy").op(RETURN, fails(Errno::BUSY)).label("unknown").op(RETURN, fails(Errno::NOENT));
     code.label("missing").op(RETURN, fails(Errno::NOSYS));
     code.label("unsupported").op(RETURN, fails(Errno::OPNOTSUPP));
     code.label("forbidden").op(RETURN, fails(Errno::PERM)).label("other").finish()
@@ -208,7 +223,7 @@ mod tests {
 
     #[test]
     fn our_numbers_are_the_c_librarys() {
-        let Abi { bind, connect, listen, sendto, sendmsg, sendmmsg, setsockopt, .. } = MACHINE.1;
+        let Abi { bind, connect, listen, sendto, sendmsg, sendmmsg, setsockopt, seccomp, .. } = MACHINE.1;
         let known = [
             libc::SYS_bind,
             libc::SYS_connect,
@@ -217,7 +232,8 @@ mod tests {
             libc::SYS_sendmsg,
             libc::SYS_sendmmsg,
             libc::SYS_setsockopt,
+            libc::SYS_seccomp,
         ];
-        assert_eq!([bind, connect, listen, sendto, sendmsg, sendmmsg, setsockopt], known.map(number));
+        assert_eq!([bind, connect, listen, sendto, sendmsg, sendmmsg, setsockopt, seccomp], known.map(number));
     }
 }
