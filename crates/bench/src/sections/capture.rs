@@ -20,6 +20,7 @@ const LEAST_GBIT: f64 = 5.0;
 const RATE: &str = "5.4gbit";
 /// The file takes 0.7 GB of memory for each second.
 const SECONDS: f64 = 2.0;
+const WARM_MEGABYTES: u64 = 2048;
 const RAMP: f64 = 0.2;
 
 #[derive(Serialize)]
@@ -40,7 +41,7 @@ pub fn run(field: &Field, options: &Options) -> Report {
     }
     let method = format!(
         "One connection under `--rate {RATE} --capture`, to a tmpfs, for {SECONDS} s in each of {} rounds. The target is a goodput of\n\
-         {LEAST_GBIT} Gbit/s, with no drop in any round.",
+         {LEAST_GBIT} Gbit/s, with no drop in any round. The memory that the file will take has been used just before.",
         options.rounds
     );
     findings.report("Capture", &method)
@@ -52,6 +53,7 @@ fn measure(field: &Field, options: &Options, direction: Direction) -> Result<Fig
         let mut testbed = Testbed::new(field)?;
         let weir = field.weirs[0].limited_to(RATE).with("--capture out");
         let mut transfer = Transfer::open(&mut testbed, &weir, direction, 1)?;
+        warm(&testbed.lab.path("warm"))?;
         let start = clock::now();
         let timeline = transfer.run(start + SECONDS)?;
         drop(transfer);
@@ -62,6 +64,13 @@ fn measure(field: &Field, options: &Options, direction: Direction) -> Result<Fig
     }
     let summary = |values| Summary::of(values).context("nothing was carried");
     Ok(Figures { gbit: summary(rates)?, captured: summary(shares)?, drops })
+}
+
+/// A virtual machine's host takes free memory back, and gives it again more slowly than we fill it.
+fn warm(path: &std::path::Path) -> Result<()> {
+    let (file, block) = (std::fs::File::create(path)?, vec![1; 1 << 20]);
+    (0..WARM_MEGABYTES).try_for_each(|number| file.write_all_at(&block, number << 20))?;
+    Ok(std::fs::remove_file(path)?)
 }
 
 /// From the Interface Statistics Block that ends a capture.
