@@ -1,6 +1,7 @@
 //! `weir vif ls`.
 
 use crate::{output, servers};
+use netweir_control::FlowPath;
 use netweir_control::protocol::{Lane, Request, Vif};
 use netweir_control::values::{show_block, show_queue, show_time};
 
@@ -69,6 +70,7 @@ fn policy(vif: &Vif) -> String {
         vif.divert.iter().map(|text| if text.is_empty() { "divert=all".into() } else { format!("divert='{text}'") }),
     );
     shown.extend((vif.captures > 0).then(|| format!("captures={}", vif.captures)));
+    shown.extend((vif.flow_path != FlowPath::Inherit).then(|| format!("path={}", vif.flow_path.word())));
     shown.join(" ")
 }
 

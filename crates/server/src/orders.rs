@@ -74,6 +74,8 @@ pub enum Order {
         guest: GuestId,
         ends: [SocketAddr; 2],
         wanted: bool,
+        /// Its listener wakes only for data, so its clients cannot be parked.
+        defers: bool,
     },
     Count(Vec<Tally>),
     /// Comes with a ring and a socket; for a diversion, with two rings.

@@ -17,7 +17,7 @@ use netweir_tree::rules::RuleSet;
 use netweir_tree::{Block, Direction, SECOND, add};
 use netweir_wire::Device;
 use netweir_wire::detour::Tap;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use std::os::fd::OwnedFd;
 
 /// One guest's connections that are not yet open.
@@ -36,6 +36,8 @@ pub struct Served {
     pub reassembly: Reassembly,
     pub refusals: Refusals,
     pub searches: Searches,
+    /// Its ports whose listeners wake only for data.
+    pub deferring: FxHashSet<u16>,
     /// The rule set of the hosts that are reached without the proxy.
     pub direct: Vec<u8>,
     pub backlog: [Backlog; 2],

@@ -61,7 +61,13 @@ impl Worker {
             Order::Sync | Order::Lend(_) => {}
             Order::Settle { gone: false, .. } => self.tell_notes(),
             Order::Blank(guest, place, v6) => *loan = Loan::Blank(self.blank_in(guest, place, v6)?),
-            Order::Yield { guest, ends, wanted } => {
+            Order::Yield { guest, ends, wanted, defers } => {
+                let deferring = &mut self.guests[guest].deferring;
+                if defers {
+                    deferring.insert(ends[0].port())
+                } else {
+                    deferring.remove(&ends[0].port())
+                };
                 let id = self.offer(guest, ends, wanted)?;
                 *loan = Loan::Client(id);
                 return Ok(Done { vif: self.state.flows[id].vif().0, ..Done::default() });

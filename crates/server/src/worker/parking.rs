@@ -22,6 +22,7 @@ impl Worker {
         let same_ends =
             || flow.socket(Side::Host).local_address().is_ok_and(|own| Endpoint::from(own) == flow.guest.get());
         if self.guests[flow.guest_id()].settings.sockets
+            && !self.guests[flow.guest_id()].deferring.contains(&flow.guest.get().port())
             && self.paths(flow.vif()).iter().all(|path| path.is_free() && path.background.is_none())
             && !self.is_impaired(flow)
             && flow.paced.get() == Pacing::default()

@@ -70,11 +70,15 @@ impl Controller {
         };
         let history = &self.policies.histories[guest.0 as usize];
         let hindrance = options::hindrance(case.socket()).or(history.was_trusted.get().then_some("a 32-bit program"));
-        let hindrance = hindrance.or_else(|| self.clear(&mut row).and_then(|()| self.make_room(None)).err());
+        let defers = case.socket().get(libc::SOL_TCP, libc::TCP_DEFER_ACCEPT) != Ok(0i32);
+        let hindrance = hindrance
+            .or(defers.then_some("a socket option"))
+            .or_else(|| self.clear(&mut row).and_then(|()| self.make_room(None)).err());
         if let Some(why) = hindrance {
             self.handover.reasons.insert((self.visitors[&guest].terms.serial, socket.local, socket.remote), why);
         }
-        let (answer, mut sockets) = orders::give(&Order::Yield { guest, ends, wanted: hindrance.is_none() }).ok()?;
+        let (answer, mut sockets) =
+            orders::give(&Order::Yield { guest, ends, wanted: hindrance.is_none(), defers }).ok()?;
         let socket = sockets.pop()?;
         history.was_handed.set(true);
         // The worker's own options go, and the listener's are handed down.
