@@ -493,9 +493,8 @@ class Peer:
             return "ok" if client.connect_ex(path) == 0 else "unreachable"
 
 
-def main():
+def main(peer):
     socket.setdefaulttimeout(PATIENCE)
-    peer = Peer()
     print("ready", flush=True)
     for line in sys.stdin:
         step, *arguments = line.split()
@@ -506,4 +505,5 @@ def main():
         print("ok" if answer is None else answer, flush=True)
 
 
-main()
+if __name__ == "__main__":
+    main(Peer())
