@@ -168,7 +168,7 @@ static int source_route(void) {
 
 static int empty_route(void) {
     return family == AF_INET ? setsockopt(stream, IPPROTO_IP, IP_OPTIONS, NULL, 0)
-                             : setsockopt(stream, IPPROTO_IPV6, IPV6_RTHDR, NULL, 0);
+                             : setsockopt(stream, IPPROTO_IPV6, IPV6_2292PKTOPTIONS, NULL, 0);
 }
 
 static int upper_layer(void) { return setsockopt(stream, IPPROTO_TCP, TCP_ULP, "tls", 3); }
