@@ -82,6 +82,8 @@ fn benchmark(options: &Options) -> Result<()> {
             Section::Goodput => ("goodput", sections::goodput::run(&field, options)),
             Section::Capture => ("capture", sections::capture::run(&field, options)),
             Section::Divert => ("divert", sections::divert::run(&field, options)),
+            Section::Sockets => ("sockets", sections::sockets::run(&field, options)),
+            Section::Neighbours => ("neighbours", sections::neighbours::run(&field, options)),
         };
         json[name] = report.json;
         save(options, &json)?;

@@ -82,6 +82,10 @@ pub enum Section {
     Capture,
     /// What a diversion through cat costs
     Divert,
+    /// --path sockets against native
+    Sockets,
+    /// Guest to guest against loopback
+    Neighbours,
 }
 
 #[derive(Args)]
@@ -95,7 +99,7 @@ pub struct Options {
     /// Rounds, in the sections that have them
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = value_parser!(u16).range(1..=100))]
     pub rounds: u16,
-    /// The length of one run in speed, remedies, depth, breadth, rules and divert
+    /// The length of one run in speed, remedies, depth, breadth, rules, divert, sockets and neighbours
     #[arg(long, value_name = "S", default_value_t = 2, value_parser = value_parser!(u32).range(1..=60))]
     pub seconds: u32,
     /// A binary to measure; later ones are compared with the first [default: weir beside this program]

@@ -7,9 +7,9 @@ use crate::agent::services::Service;
 use crate::contender::{Contender, Field};
 use crate::session::Session;
 use anyhow::{Context, Result, ensure};
-use netweir_lab::{BIN, FAR_V4, Lab, Process as Child};
+use netweir_lab::{BIN, FAR_V4, HOST_V4, Lab, Process as Child};
 use std::fs;
-use std::net::SocketAddr;
+use std::net::{Ipv4Addr, SocketAddr};
 use std::path::Path;
 use std::time::Duration;
 
@@ -19,6 +19,15 @@ const PORT: u16 = 5001;
 /// Where the far host's server listens.
 pub fn server_address() -> SocketAddr {
     SocketAddr::new(FAR_V4.parse().expect("the lab's address is valid"), PORT)
+}
+
+/// Where the far host reaches a listener of the host's, or of a guest's.
+pub fn host_address(port: u16) -> SocketAddr {
+    SocketAddr::new(HOST_V4.parse().expect("the lab's address is valid"), port)
+}
+
+pub fn wildcard(port: u16) -> SocketAddr {
+    (Ipv4Addr::UNSPECIFIED, port).into()
 }
 
 /// Where a lab has this program.

@@ -8,6 +8,7 @@ use crate::session::Session;
 use crate::testbed::Testbed;
 use crate::timeline::Timeline;
 use anyhow::{Result, ensure};
+use std::net::SocketAddr;
 
 const SETUP_LIMIT: f64 = 20.0;
 /// The payload in the IP bytes of a full TCP packet, over IPv4 with timestamps.
@@ -22,10 +23,21 @@ pub struct Transfer {
 
 impl Transfer {
     pub fn open(testbed: &mut Testbed, contender: &Contender, direction: Direction, count: usize) -> Result<Self> {
-        let ((mut far, address), mut guest) = (testbed.another_far()?, testbed.guest(contender)?);
+        let ((far, address), guest) = (testbed.another_far()?, testbed.guest(contender)?);
+        Self::join(guest, far, [address; 2], direction, count)
+    }
+
+    /// Between any two agents. `far` listens at the first address, and `guest` reaches it at the second.
+    pub fn join(
+        mut guest: Session,
+        mut far: Session,
+        [address, server]: [SocketAddr; 2],
+        direction: Direction,
+        count: usize,
+    ) -> Result<Self> {
         let until = clock::now() + SETUP_LIMIT;
         far.tell(Request::Listen { address })?;
-        let opened: usize = guest.ask(Request::Connect { server: address, count, until })?;
+        let opened: usize = guest.ask(Request::Connect { server, count, until })?;
         ensure!(opened == count, "only {opened} of {count} connections opened");
         far.tell(Request::Accept { count, until })?;
         Ok(Self { far, guest, direction })

@@ -8,6 +8,7 @@ mod connections;
 mod control;
 mod datagrams;
 pub mod echo;
+pub mod fetch;
 pub mod link;
 pub mod probes;
 pub mod processes;
@@ -21,7 +22,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, to_value};
 use services::{Server, Service};
 use std::io::{self, Write};
-use std::net::SocketAddr;
+use std::net::{SocketAddr, ToSocketAddrs};
 
 pub use datagrams::PAYLOAD as DATAGRAM_PAYLOAD;
 
@@ -42,6 +43,21 @@ pub enum Request {
     Serve {
         service: Service,
         address: SocketAddr,
+    },
+    /// As `Serve`, beside the servers that it has.
+    AlsoServe {
+        service: Service,
+        address: SocketAddr,
+    },
+    /// Answers with a name's IPv4 address.
+    Resolve {
+        name: String,
+    },
+    /// Makes HTTP requests as fast as they are answered. Answers with the rates since `from`.
+    Fetch {
+        load: fetch::Load,
+        from: f64,
+        until: f64,
     },
     /// Makes evenly spaced HTTP requests on one connection.
     Trickle {
@@ -135,7 +151,7 @@ pub enum Request {
 
 #[derive(Default)]
 struct Agent {
-    server: Option<Server>,
+    servers: Vec<Server>,
     connections: Connections,
     datagrams: datagrams::Endpoint,
 }
@@ -157,15 +173,24 @@ fn reply(answer: Result<Value>) -> Result<()> {
 
 impl Agent {
     fn answer(&mut self, request: Request) -> Result<Value> {
-        let Self { server, connections, datagrams } = self;
+        let Self { servers, connections, datagrams } = self;
         Ok(match request {
             Request::Run { argv, limit } => to_value(programs::output(&argv, limit)?),
             Request::TimeStarts { argv, env, seconds } => to_value(programs::time_starts(&argv, &env, seconds)?),
             Request::Serve { service, address } => {
-                *server = None;
-                *server = Some(Server::start(service, address)?);
+                servers.clear();
+                servers.push(Server::start(service, address)?);
                 Ok(Value::Null)
             }
+            Request::AlsoServe { service, address } => {
+                servers.push(Server::start(service, address)?);
+                Ok(Value::Null)
+            }
+            Request::Resolve { name } => {
+                let address = (&*name, 0).to_socket_addrs()?.find(SocketAddr::is_ipv4);
+                to_value(address.with_context(|| format!("{name} has no IPv4 address"))?.ip())
+            }
+            Request::Fetch { load, from, until } => to_value(fetch::run(&load, from, until)?),
             Request::Trickle { server, per_second, count } => to_value(trickle::run(server, per_second, count)?),
             Request::Connect { server, count, until } => to_value(connections.connect(&vec![server; count], until)?),
             Request::ConnectEach { servers, until } => to_value(connections.connect(&servers, until)?),

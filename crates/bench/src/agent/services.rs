@@ -11,6 +11,9 @@ use std::process::{Child, Command, Stdio};
 /// The size of the page that nginx serves at [`PAGE_PATH`].
 pub const PAGE_BYTES: usize = 1024;
 pub const PAGE_PATH: &str = "/page";
+/// The size of the file that [`Service::Files`] and [`Service::Rsync`] serve at [`FILE_PATH`].
+pub const FILE_BYTES: usize = 128 << 20;
+pub const FILE_PATH: &str = "/file";
 
 const START_LIMIT: f64 = 10.0;
 
@@ -20,6 +23,11 @@ pub enum Service {
     Sockperf,
     Nginx,
     Echo,
+    /// nginx with sendfile.
+    Files,
+    /// nginx, which passes each request to this server over kept connections.
+    Proxy(SocketAddr),
+    Rsync,
 }
 
 /// A running server, killed when dropped.
@@ -62,31 +70,55 @@ fn command(service: Service, address: SocketAddr) -> Result<Command> {
         Service::Iperf3 => with("iperf3".as_ref(), &["-s", "-1", "-B", &ip, "-p", &port]),
         Service::Sockperf => with("sockperf".as_ref(), &["server", "--tcp", "-i", &ip, "-p", &port]),
         Service::Echo => with(&std::env::current_exe()?, &["echo", &address.to_string()]),
-        Service::Nginx => {
-            let site = write_site(address)?;
+        Service::Nginx | Service::Files | Service::Proxy(_) => {
+            let site = write_site(service, address)?;
+            write_nginx_configuration(&site, service, address)?;
             with("nginx".as_ref(), &["-e", "stderr", "-c", "nginx.conf", "-p", &site.to_string_lossy()])
+        }
+        Service::Rsync => {
+            let site = write_site(service, address)?;
+            let file = site.join("rsyncd.conf");
+            let terms = "use chroot = no\nreverse lookup = no\nlog file = /dev/null";
+            fs::write(&file, format!("{terms}\n[site]\npath = {}\n", site.display()))?;
+            let file = file.to_string_lossy();
+            with("rsync".as_ref(), &["--daemon", "--no-detach", "--config", &file, "--address", &ip, "--port", &port])
         }
     })
 }
 
-/// Writes nginx's page and configuration into the lab's runtime directory, which goes with the lab.
-fn write_site(address: SocketAddr) -> Result<PathBuf> {
+/// Writes what a service serves into the lab's runtime directory, which goes with the lab.
+fn write_site(service: Service, address: SocketAddr) -> Result<PathBuf> {
     let runtime = std::env::var_os("XDG_RUNTIME_DIR").context("the lab set no XDG_RUNTIME_DIR")?;
-    let site = Path::new(&runtime).join("bench-site");
+    let site = Path::new(&runtime).join(format!("bench-site-{}", address.port()));
     fs::create_dir_all(&site)?;
     fs::write(site.join(PAGE_PATH.trim_start_matches('/')), [b'x'; PAGE_BYTES])?;
+    if matches!(service, Service::Files | Service::Rsync) {
+        fs::write(site.join(FILE_PATH.trim_start_matches('/')), vec![b'x'; FILE_BYTES])?;
+    }
+    Ok(site)
+}
+
+fn write_nginx_configuration(site: &Path, service: Service, address: SocketAddr) -> Result<()> {
+    let (upstream, serving) = match service {
+        Service::Files => (String::new(), "root .; sendfile on;"),
+        Service::Proxy(store) => (
+            format!("upstream store {{ server {store}; keepalive 64; keepalive_requests 1000000000; }}"),
+            "location / { proxy_pass http://store; proxy_http_version 1.1; proxy_set_header Connection ''; }",
+        ),
+        _ => (String::new(), "root .;"),
+    };
     let temporary = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|kind| format!("{kind}_temp_path temp;"));
     let configuration = format!(
         "user root; daemon off; master_process off; pid nginx.pid; error_log stderr crit;
          events {{ worker_connections 4096; }}
          http {{
              access_log off; keepalive_requests 1000000000; {}
-             server {{ listen {address} backlog=4096; root .; }}
+             {upstream}
+             server {{ listen {address} backlog=4096; {serving} }}
          }}",
         temporary.join(" ")
     );
-    fs::write(site.join("nginx.conf"), configuration)?;
-    Ok(site)
+    Ok(fs::write(site.join("nginx.conf"), configuration)?)
 }
 
 /// Whether `/proc/net/tcp` has a listener on a port.

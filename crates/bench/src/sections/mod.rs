@@ -13,12 +13,14 @@ pub mod goodput;
 pub mod impaired;
 pub mod limiters;
 pub mod memory;
+pub mod neighbours;
 pub mod priority;
 pub mod rate;
 pub mod recovery;
 pub mod remedies;
 pub mod rules;
 pub mod shares;
+pub mod sockets;
 pub mod speed;
 
 /// A section's results, for people and for programs.
