@@ -656,3 +656,26 @@ fn calls_and_connections_outlast_the_controller() {
 fn calls_and_connections_outlast_an_upgrade() {
     outlasts(|havoc| havoc.does("upgrade weir"));
 }
+
+#[test]
+fn an_accept_that_waits_is_stopped_killed_and_short_of_descriptors_as_natively() {
+    let scene = Scene::new();
+    let cases = [
+        ("stopped_and_killed", "stopped\nECONNREFUSED"),
+        ("out_of_descriptors", "EMFILE\nkept"),
+        ("closed_meanwhile", "served"),
+    ];
+    for (case, expected) in cases {
+        for wrapper in ["", "weir run --path sockets --"] {
+            scene.host(&format!("{wrapper} waiters.py {case}")).prints(expected);
+        }
+    }
+}
+
+#[test]
+fn an_inherited_socket_listens_where_it_was_bound() {
+    let inner = "import socket; s = socket.socket(fileno=9); s.listen(); print(*s.getsockname())";
+    let outer = "import os, socket, sys; s = socket.socket(); s.bind(('127.0.0.1', 7000)); os.dup2(s.fileno(), 9); os.execvp('weir', sys.argv[1:])";
+    let line = format!(r#"python3 -c "{outer}" weir run --path sockets --allow none -- python3 -c "{inner}""#);
+    Scene::new().host(&line).prints("127.0.0.1 7000");
+}

@@ -147,3 +147,20 @@ fn a_guest_cannot_take_a_real_hosts_name() {
     assert_one_message(&alone, "a lookup of one.weir");
     scene.host("weir stop").run();
 }
+
+#[test]
+fn a_rule_for_either_name_of_a_guest_covers_both() {
+    let scene = Scene::new();
+    let _db = scene.guest_with("--vif / --name db");
+    for (flags, found) in
+        [("--allow db", true), ("--allow db.weir", true), ("--deny db", false), ("--deny db.weir", false)]
+    {
+        let mut web = scene.guest_with(&format!("--vif / {flags}"));
+        assert_eq!(
+            ["db", "db.weir"].map(|name| web.ask(&format!("lookup {name}")).starts_with("247.")),
+            [found; 2],
+            "{flags}"
+        );
+    }
+    scene.host("weir stop").run();
+}

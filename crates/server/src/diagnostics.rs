@@ -170,7 +170,6 @@ mod tests {
         diagnostics.ask(&Identity { cookie, interface: 0, local, remote }, &mut reports);
         assert!(reports.contains(&Report { cookie, bytes: [5, 3], state: Some("open") }), "{reports:?}");
 
-        Fd::of(&client).reset_on_close(true).unwrap();
         drop(client);
         while !reports.contains(&Report { cookie, bytes: [5, 3], state: None }) {
             assert_ne!(diagnostics.fd().poll(libc::POLLIN, 20_000), 0, "{reports:?}");

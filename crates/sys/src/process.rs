@@ -184,3 +184,11 @@ pub fn is_watched_by(thread: i32, epoll: i32, fd: i32) -> Result<bool> {
         other => other.map(|_| true),
     }
 }
+
+/// The soft limit on a process's open files.
+pub fn descriptor_limit(pid: i32) -> Result<u64> {
+    let mut limits = [0u64; 2];
+    // SAFETY: the kernel writes two 64-bit numbers, and is given no new limits.
+    check(unsafe { libc::syscall(libc::SYS_prlimit64, pid, libc::RLIMIT_NOFILE, 0usize, limits.as_mut_ptr()) })?;
+    Ok(limits[0])
+}

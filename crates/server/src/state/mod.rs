@@ -169,7 +169,7 @@ mod tests {
         let rows = [size_of::<Outlet>(), size_of::<Note>(), size_of::<Annex>(), size_of::<crate::guards::Guards>()];
         assert_eq!(
             (VERSION, rows, size_of::<State>(), size_of::<Policies>()),
-            (2, [48, 296, 1304, 88], 167_848_936, 96_929_872)
+            (2, [48, 296, 1304, 92], 167_848_936, 130_615_904)
         );
     }
 }

@@ -74,13 +74,25 @@ impl Worker {
     pub(super) fn look_up(&mut self, talk: &Conversation, message: &[u8]) -> Fate {
         let tag = Tag::of(&talk.berth);
         let peer = |worker: &Worker| worker.peer_of(&talk.berth, talk.protocol.get(), talk.remote.get());
-        let Some(question) = Question::parse(message) else {
+        let Some(mut question) = Question::parse(message) else {
             if self.tolerates_any_query(tag) {
                 return Fate::Leaves;
             }
             self.note(tag, tag.vif, Topic::of_peer(Cause::UNREADABLE, talk.protocol.get(), &peer(self)));
             return Fate::Refused(Cause::UNREADABLE);
         };
+        // Either of a guest's two names stands for both.
+        if let Some(other) = self.address_of(tag.guest, &question.name).and_then(|ip| self.guest_at(ip.into())) {
+            let rank = |name: &String| match self.chain(tag.vif).judge(|lists| lists.look_up(name)) {
+                Err((_, Reason::Denied)) => 0,
+                Ok(()) => 1,
+                Err(_) => 2,
+            };
+            question.name = neighbours::names(&self.guests[other].settings.name)
+                .into_iter()
+                .min_by_key(rank)
+                .unwrap_or(question.name);
+        }
         if let Err(cause) = self.judge_lookup(tag, &question) {
             return Fate::Answered(question.denial(), Some(cause));
         }

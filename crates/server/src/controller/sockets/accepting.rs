@@ -40,6 +40,10 @@ impl Controller {
         if listener.poll(libc::POLLIN, 0) == 0 {
             return Ok(if blocks(listener) { Step::Wait(case.copy, Errno::AGAIN) } else { done(Err(Errno::AGAIN)) });
         }
+        // The kernel leaves the client in the queue.
+        if !case.thread.has_room_for_a_descriptor() {
+            return Ok(Step::Answer(Answer::Continue));
+        }
         let accepted = rustix::net::accept_with(listener, SocketFlags::CLOEXEC)?;
         let ends = [Fd::of(&accepted).local_address()?, Fd::of(&accepted).peer_address()?];
         let (socket, row) = match self.claim_client(&case, ends) {

@@ -47,6 +47,12 @@ fn mask(status: &str, name: &str) -> u64 {
     field(status, name).and_then(|digits| u64::from_str_radix(digits, 16).ok()).unwrap_or(0)
 }
 
+/// Without its name, which it chooses itself.
+fn status_text(thread: i32) -> String {
+    let status = std::fs::read(format!("/proc/{thread}/status")).unwrap_or_default();
+    String::from_utf8_lossy(&status).split_once('\n').map_or(String::new(), |(_, rest)| rest.into())
+}
+
 /// What has become of a thread while it waits for us.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Signalled {
@@ -74,21 +80,29 @@ impl Thread {
         pidfd_getfd(&*self.handle, fd, PidfdGetfdFlags::empty())
     }
 
-    /// Without its name, which it chooses itself.
-    fn status(&self) -> String {
-        let status = std::fs::read(format!("/proc/{}/status", self.id)).unwrap_or_default();
-        String::from_utf8_lossy(&status).split_once('\n').map_or(String::new(), |(_, rest)| rest.into())
+    /// It is readable once the thread has ended.
+    pub fn handle(&self) -> Fd {
+        Fd::of(&*self.handle)
+    }
+
+    pub fn has_room_for_a_descriptor(&self) -> bool {
+        let open =
+            rustix::fs::stat(format!("/proc/{}/fd", self.id)).map_or(0, |directory| directory.st_size.unsigned_abs());
+        process::descriptor_limit(self.pid).is_ok_and(|limit| open < limit)
     }
 
     pub fn may_bind_low_ports(&self) -> bool {
-        mask(&self.status(), "CapEff:") & rustix::thread::CapabilitySet::NET_BIND_SERVICE.bits() != 0
+        mask(&status_text(self.id), "CapEff:") & rustix::thread::CapabilitySet::NET_BIND_SERVICE.bits() != 0
     }
 
     /// Only a fatal signal ends a call that we have taken up, so we look for the others.
     pub fn signalled(&self) -> Signalled {
-        let status = self.status();
+        let status = status_text(self.id);
         let [own, shared] = ["SigPnd:", "ShdPnd:"].map(|name| mask(&status, name) & !mask(&status, "SigBlk:") != 0);
+        // A stop of the whole process is no signal of this thread's, but waits for it all the same.
+        let stopping = self.id != self.pid && field(&status_text(self.pid), "State:") == Some("T");
         match shared {
+            _ if stopping => Signalled::Yes,
             // The kernel gives a process's signals to its first thread, if that takes them.
             _ if own || (shared && self.id == self.pid) => Signalled::Yes,
             true => Signalled::Perhaps,

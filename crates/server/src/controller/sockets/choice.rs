@@ -183,6 +183,7 @@ impl Controller {
         let noted = || self.handover.reasons.get(&(visitor.terms.serial, seen.local, seen.remote));
         let why = match seen.protocol {
             Transport::Udp | Transport::Icmp => Some("it is not TCP"),
+            Transport::Tcp if seen.inbound && neighbours::contains(seen.remote.ip()) => Some("its client is on frames"),
             Transport::Tcp => noted().or_else(|| self.need_of(guest, seen.berth.vif.get())),
         };
         let otherwise =

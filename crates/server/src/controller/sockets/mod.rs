@@ -39,6 +39,8 @@ pub struct Handover {
     probe: Option<OwnedFd>,
     /// Why a connection is on frames: by its guest's serial number and its ends.
     reasons: Recent<(u32, Endpoint, Endpoint), &'static str>,
+    /// The guest that was last told of a process that we cannot look into.
+    warned: Option<u32>,
     waits: Vec<waiting::Wait>,
     register: register::Register,
 }
@@ -104,21 +106,29 @@ impl Controller {
         // As in `Supervisor::bounded`.
         process::die_in(PATIENCE_SECONDS);
         if notify::receive(self.visitors[&guest].handles[Handle::Calls], &roster.call).is_ok() {
-            self.serve_call(guest, roster.call.get(), false);
+            self.serve_call(guest, roster.call.get(), false, None);
         }
         process::die_in(0);
     }
 
-    fn serve_call(&mut self, guest: GuestId, call: Call, again: bool) {
+    /// `held` is for a call that has waited. Its descriptor's number may name another socket by now.
+    fn serve_call(&mut self, guest: GuestId, call: Call, again: bool, held: Option<(Thread, OwnedFd)>) {
         let calls = self.visitors[&guest].handles[Handle::Calls];
-        match self.work_on(guest, calls, &call, again).unwrap_or_else(|errno| done(Err(errno))) {
+        match self.work_on(guest, calls, &call, again, held).unwrap_or_else(|errno| done(Err(errno))) {
             Step::Answer(answer) => call.answer(calls, answer),
             Step::Answered => {}
             Step::Wait(socket, late) => self.let_wait(guest, call, socket, late),
         }
     }
 
-    fn work_on(&mut self, guest: GuestId, calls: Fd, raw: &Call, again: bool) -> Result<Step> {
+    fn work_on(
+        &mut self,
+        guest: GuestId,
+        calls: Fd,
+        raw: &Call,
+        again: bool,
+        held: Option<(Thread, OwnedFd)>,
+    ) -> Result<Step> {
         let (call, leave) = (calls::translate(raw)?, Step::Answer(Answer::Continue));
         let kind = calls::kind(&call);
         match kind {
@@ -131,9 +141,20 @@ impl Controller {
             Kind::Bind => self.forget_dead_waits(),
             _ => {}
         }
-        let (thread, copy) = match self.handover.callers.borrow(&call, calls) {
+        let (thread, copy) = match held.map_or_else(|| self.handover.callers.borrow(&call, calls), Ok) {
             // By the time that the kernel looks, the number could name a socket of the host's.
             Err(errno) if kind == Kind::Listen && self.is_restricted(guest) => return Err(errno),
+            Err(Errno::PERM) if kind == Kind::Connect => {
+                let visitor = &self.visitors[&guest];
+                if self.handover.warned.replace(visitor.terms.serial) != Some(visitor.terms.serial) {
+                    let message = format!(
+                        "process {} runs a file that you cannot read, so it cannot use TCP; run it with --path frames",
+                        call.thread
+                    );
+                    self.shared.roster.tell(visitor.handles[Handle::Notices], &message);
+                }
+                return Ok(leave);
+            }
             Err(_) => return Ok(leave),
             Ok(found) => found,
         };
@@ -195,6 +216,17 @@ impl Controller {
                 // It was inherited.
                 info if info.is_listening() && kind == Kind::Listen => return Ok(done(Ok(()))),
                 info if !info.is_closed() => return Err(Errno::INVAL),
+                _ if kind == Kind::Bind => self.take_back(&mut case)?,
+                // So was this, with its address, unless the guest has had one from us.
+                _ if case.network == self.network
+                    && !self.policies.histories[case.guest.0 as usize].was_handed.get() => {}
+                // A new one would not have its address. One of ours has none, unless we tied it to one.
+                _ if case.network == self.network
+                    && !self.visitors[&case.guest].settings.uplink.is_pinned()
+                    && !case.socket().local_address()?.ip().is_unspecified() =>
+                {
+                    return Err(Errno::INVAL);
+                }
                 _ => self.take_back(&mut case)?,
             }
         }

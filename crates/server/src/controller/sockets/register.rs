@@ -36,6 +36,8 @@ pub struct Register {
     diagnostics: BTreeMap<u32, Diagnostics>,
     tallies: HashMap<Account, [u64; 3]>,
     unread: u32,
+    /// How many the last change should have ended, and could not find.
+    missed: usize,
     resting_until: Option<u64>,
     tally_at: Option<u64>,
 }
@@ -252,6 +254,7 @@ impl Controller {
 
     /// After a change: moves each to the VIF that it now belongs in, and ends those that are now blocked or forbidden.
     pub(in crate::controller) fn review_handed(&mut self) {
+        self.count_handed();
         let mut doomed = Vec::new();
         for (index, row) in self.handed().collect::<Vec<_>>() {
             let (vif, allowed) = self.weigh(&row);
@@ -264,12 +267,12 @@ impl Controller {
                 .any(|(_, terms)| terms.shapes.iter().any(|shape| shape.block != Block::NONE));
             doomed.extend((blocked || !allowed).then_some(row));
         }
-        self.end_handed(&doomed);
+        self.handover.register.missed = doomed.len() - self.end_handed(&doomed);
     }
 
-    /// Resets both ends, wherever in its guest each socket can be found.
-    fn end_handed(&mut self, rows: &[Handed]) {
-        let mut searches = HashMap::new();
+    /// Resets both ends, wherever in its guest each socket can be found. Returns for how many it could.
+    fn end_handed(&mut self, rows: &[Handed]) -> usize {
+        let (mut searches, mut ended) = (HashMap::new(), 0);
         for row in rows {
             let mut search = || {
                 let all = searches.entry(row.holder).or_insert_with(|| self.visitors[&row.holder].census.all_sockets());
@@ -277,9 +280,10 @@ impl Controller {
             };
             if let Some(socket) = held_by_its_process(row).or_else(&mut search) {
                 self.count_last(Fd::of(&socket));
-                let _ = Fd::of(&socket).connect_raw(&[0; 2]);
+                ended += usize::from(Fd::of(&socket).connect_raw(&[0; 2]).is_ok());
             }
         }
+        ended
     }
 
     /// Returns how many.
@@ -287,12 +291,16 @@ impl Controller {
         self.count_handed();
         let rows: Vec<_> =
             self.handed().map(|(_, row)| row).filter(|row| self.see(row, |seen, _| chosen(self, seen))).collect();
-        self.end_handed(&rows);
-        rows.len()
+        self.end_handed(&rows)
     }
 
     /// What to say of a change to a VIF that handed-over connections escape.
     pub(in crate::controller) fn warn_of_handed(&mut self, top: VifId) -> Option<String> {
+        if let missed @ 1.. = std::mem::take(&mut self.handover.register.missed) {
+            return Some(format!(
+                "of the connections on sockets, {missed} could not be found in a process to be ended; `weir flows` lists them, and ending the guest ends them"
+            ));
+        }
         let escapes = |controller: &Controller| {
             let within = controller.handed().filter(|(_, row)| controller.catalog.is_within(row.vif, top));
             within.filter(|(_, row)| controller.need_of(row.guest, row.vif).is_some()).count()
@@ -305,7 +313,9 @@ impl Controller {
     }
 
     pub(in crate::controller) fn describe_handed(&self, row: &Handed) -> Flow {
-        let ((local, remote), [sent, received]) = (self.ends_of(row), row.bytes);
+        let (local, remote) =
+            if row.is_mirror() { (row.socket.remote, row.socket.local) } else { (row.socket.local, row.socket.remote) };
+        let [sent, received] = row.bytes;
         Flow {
             guest: self.visitors[&row.guest].settings.name.clone(),
             pid: (!row.is_mirror()).then_some(row.pid),

@@ -6,7 +6,7 @@ use super::caller::{Signalled, Thread};
 use super::connecting::outcome;
 use crate::controller::Controller;
 use crate::guests::command::calls::{self, Kind};
-use crate::handed::Waiting;
+use crate::handed::{MOST_WAITING, Waiting};
 use crate::state::{GuestId, Handle};
 use netweir_sys::notify::{Answer, Call};
 use netweir_sys::{Errno, Fd, now, process};
@@ -41,7 +41,10 @@ impl Controller {
         let (table, visitor) = (&self.policies.waiting, &self.visitors[&guest]);
         let (calls, accepts) = (visitor.handles[Handle::Calls], calls::kind(&call) == Kind::Accept);
         let row = table.rows().find(|(_, row)| row.get().guest == 0).map(|(row, _)| row).or_else(|| table.push(|_| {}));
-        let (Some(row), Ok(thread)) = (row, self.handover.callers.thread(call.thread.cast_signed())) else {
+        let has_room = self.handover.waits.iter().filter(|wait| wait.guest == guest).count() < MOST_WAITING / 4;
+        let (Some(row), Ok(thread)) =
+            (row.filter(|_| has_room), self.handover.callers.thread(call.thread.cast_signed()))
+        else {
             return call.answer(calls, if accepts { Answer::Continue } else { Answer::Done(Err(Errno::NOBUFS)) });
         };
         table[row].set(Waiting { call, guest: visitor.terms.serial });
@@ -64,11 +67,13 @@ impl Controller {
         });
     }
 
+    /// For each call, its socket and its thread.
     pub(in crate::controller) fn awaited(&self) -> impl Iterator<Item = (Fd, PollFlags)> {
+        let wanted = |wait: &Wait| if wait.accepts { PollFlags::IN } else { PollFlags::OUT };
         self.handover
             .waits
             .iter()
-            .map(|wait| (Fd::of(&wait.socket), if wait.accepts { PollFlags::IN } else { PollFlags::OUT }))
+            .flat_map(move |wait| [(Fd::of(&wait.socket), wanted(wait)), (wait.thread.handle(), PollFlags::IN)])
     }
 
     pub(in crate::controller) fn next_look(&self) -> Option<u64> {
@@ -77,23 +82,28 @@ impl Controller {
 
     /// `ready` is in the order of [`Controller::awaited`].
     pub(in crate::controller) fn tend_waits(&mut self, ready: &[PollFlags]) {
-        let (time, crowd) = (now(), ready.len() as u64 * MILLISECOND / 2);
-        for index in (0..ready.len()).rev() {
+        let (time, crowd) = (now(), ready.len() as u64 * MILLISECOND / 4);
+        for (index, [socket, thread]) in ready.as_chunks().0.iter().enumerate().rev() {
             let wait = &mut self.handover.waits[index];
             let calls = self.visitors.get(&wait.guest).map_or(Fd::NONE, |visitor| visitor.handles[Handle::Calls]);
-            let is_ready = !ready[index].is_empty();
-            let answer = if wait.deadline.is_some_and(|deadline| deadline <= time) && !is_ready {
+            let is_ready = !socket.is_empty();
+            let answer = if !thread.is_empty() {
+                None
+            } else if wait.deadline.is_some_and(|deadline| deadline <= time) && !is_ready {
                 Some(Answer::Done(Err(wait.late)))
             } else if is_ready {
                 // Another thread may have had the client.
                 if wait.accepts && Fd::of(&wait.socket).poll(libc::POLLIN, 0) == 0 {
                     continue;
                 }
+                let socket = Fd::of(&wait.socket);
                 (!wait.accepts).then(|| {
-                    Answer::Done(
-                        outcome(Fd::of(&wait.socket))
-                            .or_else(|errno| if errno == Errno::ISCONN { Ok(()) } else { Err(errno) }),
-                    )
+                    Answer::Done(match outcome(socket) {
+                        Err(Errno::ISCONN) => Ok(()),
+                        // Another thread may have shut it down.
+                        Err(Errno::NETUNREACH) => Err(socket.take_error().unwrap_or(Errno::NETUNREACH)),
+                        result => result,
+                    })
                 })
             } else if time < wait.next_look {
                 continue;
@@ -110,21 +120,23 @@ impl Controller {
                     _ => Some(Answer::Done(Err(Errno::INTR))),
                 }
             };
-            let Wait { guest, row, call, socket, .. } = self.handover.waits.swap_remove(index);
-            // First, so that the program's `close` is the last.
-            drop(socket);
+            let Wait { guest, row, call, socket, thread, .. } = self.handover.waits.swap_remove(index);
             match answer {
-                Some(answer) => call.answer(calls, answer),
-                None if call.is_waiting(calls) => self.take_up(guest, call),
+                Some(answer) => {
+                    // First, so that the program's `close` is the last.
+                    drop(socket);
+                    call.answer(calls, answer);
+                }
+                None if call.is_waiting(calls) => self.take_up(guest, call, Some((thread, socket))),
                 None => {}
             }
             self.policies.waiting[row].set(Waiting::default());
         }
     }
 
-    fn take_up(&mut self, guest: GuestId, call: Call) {
+    fn take_up(&mut self, guest: GuestId, call: Call, held: Option<(Thread, OwnedFd)>) {
         process::die_in(crate::controller::supervisor::PATIENCE_SECONDS);
-        self.serve_call(guest, call, true);
+        self.serve_call(guest, call, true, held);
         process::die_in(0);
     }
 
@@ -160,7 +172,7 @@ impl Controller {
             let calls = guest.map(|guest| (guest, self.visitors[&guest].handles[Handle::Calls]));
             match calls.filter(|&(_, calls)| !taken && call.is_waiting(calls)) {
                 Some((_, calls)) if stubborn && row.is_none() => call.answer(calls, Answer::Done(Err(Errno::NOBUFS))),
-                Some((guest, _)) => self.take_up(guest, call),
+                Some((guest, _)) => self.take_up(guest, call, None),
                 None => {}
             }
             // A free row may have been taken meanwhile.
