@@ -303,7 +303,7 @@ pub struct Flow {
     pub remote: SocketAddr,
     pub path: String,
     /// Why it is on frames, though its guest can be handed sockets.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub why: Option<String>,
     pub state: String,
     pub up_bytes: u64,
