@@ -1,10 +1,15 @@
 //! The `weir` command.
 
+mod attach;
 mod capture;
 mod configuration;
 mod divert;
 mod doctor;
+mod drop_in;
 mod flows;
+mod guest;
+mod helper;
+mod links;
 mod log;
 mod ls;
 mod metrics;
@@ -22,15 +27,18 @@ mod top;
 mod upgrade;
 mod users;
 mod vif;
+mod vm;
 
 use clap::error::{ContextKind, ErrorKind};
-use clap::{Args, FromArgMatches, Parser, Subcommand};
+use clap::{Args, Parser, Subcommand};
+use std::ffi::{OsStr, OsString};
+use std::path::Path;
 use std::process::ExitCode;
 
 /// Our own failure, as opposed to that of a command that we run.
 const FAILURE: u8 = 125;
 
-/// Gives any command a network that you can limit and inspect, without root.
+/// Gives any command, container or virtual machine a network that you can limit and inspect, without root.
 #[derive(Parser)]
 #[command(
     name = "weir",
@@ -45,6 +53,12 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Run(run::Options),
+    Attach(attach::Options),
+    Vm(vm::Options),
+    Pasta(drop_in::pasta::Options),
+    Passt(drop_in::passt::Options),
+    Slirp4netns(drop_in::slirp4netns::Options),
+    Links(links::Options),
     Vif(vif::Options),
     Nice(nice::Options),
     Ls(ls::Options),
@@ -76,17 +90,33 @@ enum Command {
 /// Building the parser of every subcommand would be a noticeable part of a guest's start.
 fn parse() -> Result<Cli, clap::Error> {
     let words: Vec<_> = std::env::args_os().collect();
-    let command = match &words[..] {
-        [_, first, socket] if first == "keeper" && socket != "--check" => {
+    let program = words.first().and_then(|word| Path::new(word).file_name());
+    let named = |word: Option<&OsStr>| drop_in::NAMES.into_iter().find(|name| word == Some(name.as_ref()));
+    let dropped_in = named(program)
+        .map(|name| (name, name.into(), 1))
+        .or_else(|| named(words.get(1).map(AsRef::as_ref)).map(|name| (name, format!("weir {name}"), 2)));
+    let command = match (dropped_in, &words[..]) {
+        (Some((name, usage, skipped)), _) => {
+            let words = drop_in::arguments(name, &words[skipped..])
+                .map_err(|why| clap::Error::raw(ErrorKind::ValueValidation, why))?;
+            match name {
+                "pasta" => Command::Pasta(parse_alone(name, usage, &words)?),
+                "passt" => Command::Passt(parse_alone(name, usage, &words)?),
+                _ => Command::Slirp4netns(parse_alone(name, usage, &words)?),
+            }
+        }
+        (_, [_, first, socket]) if first == "keeper" && socket != "--check" => {
             Command::Keeper { check: false, socket: socket.to_string_lossy().into() }
         }
-        [_, first, ..] if first == "run" => {
-            let parser = run::Options::augment_args(clap::Command::new("run").bin_name("weir run"));
-            Command::Run(run::Options::from_arg_matches(&parser.try_get_matches_from(&words[1..])?)?)
-        }
+        (_, [_, first, rest @ ..]) if first == "run" => Command::Run(parse_alone("run", "weir run".into(), rest)?),
         _ => return Cli::try_parse(),
     };
     Ok(Cli { command })
+}
+
+fn parse_alone<T: Args>(name: &'static str, usage: String, words: &[OsString]) -> Result<T, clap::Error> {
+    let parser = T::augment_args(clap::Command::new(name).bin_name(usage).no_binary_name(true));
+    T::from_arg_matches(&parser.try_get_matches_from(words)?)
 }
 
 fn main() -> ExitCode {
@@ -101,10 +131,17 @@ fn main() -> ExitCode {
             return ExitCode::from(FAILURE);
         }
     };
-    let failure = if matches!(cli.command, Command::Run(_)) { FAILURE } else { 1 };
+    let failure =
+        if matches!(cli.command, Command::Run(_) | Command::Attach(_) | Command::Vm(_)) { FAILURE } else { 1 };
     let done = |result: Result<(), String>| result.map(|()| 0);
     let result = match cli.command {
         Command::Run(options) => run::main(options),
+        Command::Attach(options) => attach::main(&options),
+        Command::Vm(options) => vm::main(&options),
+        Command::Pasta(options) => drop_in::pasta::main(options),
+        Command::Passt(options) => drop_in::passt::main(options),
+        Command::Slirp4netns(options) => drop_in::slirp4netns::main(&options),
+        Command::Links(options) => done(links::main(&options)),
         Command::Vif(options) => done(vif::main(&options)),
         Command::Nice(options) => done(nice::main(&options)),
         Command::Ls(options) => done(ls::main(&options)),

@@ -160,6 +160,13 @@ pub fn check_outside() -> Result<(), String> {
     if own_vif().is_some() || registered().iter().any(|found| found.status.caller.is_some()) {
         return Err("a guest cannot start the shared server; use a VIF below $WEIR_VIF, or start it outside".into());
     }
+    // It would be in podman's user namespace, from which it could serve no other guest.
+    if std::env::var_os("_CONTAINERS_USERNS_CONFIGURED").is_some() && rustix::process::geteuid().is_root() {
+        return Err(
+            "the shared server is not running, and podman cannot start it; run `weir vif add` or `weir serve` first"
+                .into(),
+        );
+    }
     Ok(())
 }
 

@@ -67,6 +67,12 @@ impl Shown {
             netweir_control::printable(name),
             output::size(*bytes),
         );
+        let Stats { forged_frames, malformed_frames, .. } = self.stats;
+        if forged_frames + malformed_frames > 0 {
+            text += &format!(
+                "from machines: {forged_frames} frames with a forged source and {malformed_frames} malformed ones dropped\n"
+            );
+        }
         let row = |name: &str, total: String, pick: fn(&Ratios) -> Option<f64>| {
             let cell = |ratios| pick(ratios).map_or("-".into(), |ratio| format!("{ratio:.2}"));
             vec![name.into(), total, cell(&self.per_frame), cell(&self.per_megabyte)]
@@ -99,7 +105,7 @@ impl Shown {
 
 /// What was counted between two readings.
 fn since(mut after: Stats, mut before: Stats) -> Stats {
-    fn counts(stats: &mut Stats) -> [&mut u64; 16] {
+    fn counts(stats: &mut Stats) -> [&mut u64; 18] {
         let Stats {
             name: _,
             bytes,
@@ -112,6 +118,8 @@ fn since(mut after: Stats, mut before: Stats) -> Stats {
             refused_over_quota,
             dropped_datagrams,
             shelved,
+            forged_frames,
+            malformed_frames,
             layers,
         } = stats;
         let Layers { flow, guest, uplink, tree, polling, asleep } = layers;
@@ -126,6 +134,8 @@ fn since(mut after: Stats, mut before: Stats) -> Stats {
             refused_over_quota,
             dropped_datagrams,
             shelved,
+            forged_frames,
+            malformed_frames,
             flow,
             guest,
             uplink,

@@ -1,4 +1,4 @@
-//! `weir run --capture`.
+//! `--capture`.
 
 use super::Plan;
 use super::destination::Destination;
@@ -11,12 +11,12 @@ use std::path::{Path, PathBuf};
 // (clap would show a doc comment as help.)
 #[derive(clap::Args)]
 pub struct CaptureFlags {
-    /// Write the command's packets to this file or pipe, as pcapng; implies --pids
+    /// Write the guest's packets to this file or pipe, as pcapng; for a command, it implies --pids
     #[arg(long, value_name = "FILE", help_heading = "Capture")]
-    capture: Option<PathBuf>,
+    pub capture: Option<PathBuf>,
     /// Set SSLKEYLOGFILE, and put the TLS secrets in the capture, so that Wireshark decrypts it
     #[arg(long, requires = "capture", help_heading = "Capture")]
-    capture_keys: bool,
+    pub capture_keys: bool,
 }
 
 /// A capture whose files are open, and whose guest is yet to come.

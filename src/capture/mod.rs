@@ -1,6 +1,5 @@
 //! `weir capture`, and what `weir run --capture` and `weir divert` share with it.
 
-pub mod checksum;
 mod destination;
 pub mod extcap;
 mod flags;
@@ -11,7 +10,7 @@ mod sink;
 pub mod tap;
 mod writer;
 
-pub use flags::CaptureFlags;
+pub use flags::{CaptureFlags, Prepared};
 
 use crate::output;
 use crate::servers::{self, Found};

@@ -1,13 +1,14 @@
 //! The loop that takes records from the ring and writes them as pcapng.
 
+use super::Plan;
 use super::keys::KeyLog;
 use super::pcapng::{self, Section};
 use super::sink::Sink;
 use super::tap::{self, Tap};
-use super::{Plan, checksum};
 use crate::output;
 use netweir_ring::packet::Packet;
 use netweir_sys::Fd;
+use netweir_wire::checksum;
 use rustix::event::PollFlags;
 use std::time::{Duration, Instant, SystemTime};
 

@@ -1,11 +1,11 @@
 //! Carrying packets between the worker's rings and a program's pipes, without blocking on either.
 
 use super::pcap;
-use crate::capture::checksum;
 use crate::capture::tap::{self, Tap};
 use netweir_ring::Ring;
 use netweir_ring::packet::Packet;
 use netweir_sys::{Errno, Fd};
+use netweir_wire::checksum;
 use rustix::event::PollFlags;
 use std::os::fd::OwnedFd;
 

@@ -30,6 +30,11 @@ pub fn page(server: &Server, vifs: &[Vif], stats: &Stats) -> String {
         (("upgrades_total", "Moves to a new binary."), server.upgrades.into()),
         (("connections_total", "TCP connections opened."), stats.connections),
         (("quota_refusals_total", "Flows refused because a guest was over a quota."), stats.refused_over_quota),
+        (("forged_frames_total", "Frames of machines dropped for their source address."), stats.forged_frames),
+        (
+            ("malformed_frames_total", "Frames and descriptors of machines dropped as malformed."),
+            stats.malformed_frames,
+        ),
         (("payload_bytes_total", "Payload carried, both ways."), stats.bytes),
         (("worker_frames_total", "Spliced runs, and frames read or written."), stats.frames),
         (("worker_system_calls_total", "System calls of the worker."), stats.system_calls),

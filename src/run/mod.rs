@@ -2,38 +2,32 @@
 //! until it ends.
 
 mod hints;
-mod learn;
 mod options;
-mod placement;
-mod proxy;
-mod report;
 mod stand_in;
 mod witness;
 
 pub use options::Options;
 
+use crate::guest::placement::{self, Placement};
+use crate::guest::{self, Accounts, print_notices, proxy};
 use crate::output;
-use netweir_control::protocol::{Request, Traffic};
+use netweir_control::protocol::Request;
 use netweir_control::{Client, FlowPath, Policy};
 use netweir_server::Arrival;
 use netweir_server::guests::command::{Held, describe};
 use netweir_sys::process::{self, Status};
 use netweir_sys::signal::{self, Set};
 use netweir_sys::{Errno, inherited};
-use placement::Placement;
+
 use std::ffi::OsString;
 use std::mem::take;
 use std::time::Instant;
 
-/// Under `--fail-on-refusal`.
-const REFUSED: u8 = 123;
-
-pub fn main(options: Options) -> Result<u8, String> {
-    let (mut settings, mut policy) = (options.settings()?, options.policy.policy()?);
+pub fn main(Options { guest: options, way, command }: Options) -> Result<u8, String> {
+    let (mut settings, mut policy) = (options.settings(command[0].as_ref(), way.uplink()?)?, options.policy.policy()?);
     settings.sockets = policy.path.take() == Some(FlowPath::Sockets);
     netweir_server::guests::check_uplink(&settings.uplink)?;
-    let report = options.report.as_deref().map(report::Destination::check).transpose()?;
-    let learnt = options.learn.as_deref().map(learn::Destination::check).transpose()?;
+    let accounts = Accounts::open(&options)?;
     let capture = options.capture.prepare()?;
     let shared = match options.vif.as_deref().map(placement::find).transpose()? {
         Some(Placement::Shared(client, path)) => Some((client, path)),
@@ -47,9 +41,10 @@ pub fn main(options: Options) -> Result<u8, String> {
             // Lists stay with a guest of our own: only that closes the outer guest's loopback, and tells us of refusals.
             let ways = Policy { up: take(&mut policy.up), down: take(&mut policy.down), ..Policy::default() };
             let vif = placement::enter(&client, &settings.name, path, ways)?;
-            if !options.needs_a_guest() && policy.is_empty() {
+            let has_a_way = settings.uplink.is_pinned() || settings.uplink.dns.is_some() || !way.publish.is_empty();
+            if !options.needs_a_guest() && !has_a_way && policy.is_empty() {
                 inherited::restore();
-                return Ok(u8::try_from(become_command(&options.command, &vif)).unwrap_or(crate::FAILURE));
+                return Ok(u8::try_from(become_command(&command, &vif)).unwrap_or(crate::FAILURE));
             }
             None
         }
@@ -73,7 +68,7 @@ pub fn main(options: Options) -> Result<u8, String> {
         }
         inherited::restore();
         callers_mask.block_only();
-        become_command(&options.command, vif)
+        become_command(&command, vif)
     };
     let (held, descriptors) = Held::spawn(&mut settings, run).map_err(|refusal| refusal.explain())?;
     if wants_sockets && !settings.sockets {
@@ -84,13 +79,9 @@ pub fn main(options: Options) -> Result<u8, String> {
     let limited =
         !policy.is_empty() || options.vif.is_some() || settings.uplink.is_pinned() || has_proxy || settings.learn;
     let has_list = policy.allow.is_some() || options.vif.is_some();
-    let guest = Arrival { settings: settings.clone(), policy, descriptors };
-    let server = match shared {
-        Some((client, path)) => netweir_server::join(client, &path, guest)?,
-        None => netweir_server::start(&options::private_server(&settings), guest)?,
-    };
+    let server = guest::serve(shared, Arrival { settings: settings.clone(), policy, descriptors })?;
     let guest = Some(server.joined.guest.id);
-    for &ports in &options.publish {
+    for &ports in &way.publish {
         if let Err(error) = server.client.ask::<()>(Request::Publish { ports, guest }) {
             drop(held);
             let _ = server.client.ask::<()>(Request::Settle { guest });
@@ -99,7 +90,7 @@ pub fn main(options: Options) -> Result<u8, String> {
     }
     let capture = capture.map(|capture| capture.start(&server)).transpose()?;
     server.joined.warnings.iter().for_each(|warning| output::say(warning));
-    hints::before(&options.command[0]);
+    hints::before(&command[0]);
 
     let started = Instant::now();
     let status = stand_in::serve(held, &server)?;
@@ -108,30 +99,22 @@ pub fn main(options: Options) -> Result<u8, String> {
     if let Some(Err(message)) = capture.map(|capture| capture.finish()) {
         output::say(&message);
     }
-    stand_in::print_notices(&server);
+    print_notices(&server);
     let exit = match status {
         Status::Exited(code) => code,
         Status::Killed(number) => 128 + number,
         Status::Stopped(_) | Status::Continued => crate::FAILURE.into(),
     };
-    hints::after(&options.command[0], exit, took, limited, &server);
+    hints::after(&command[0], exit, took, limited, &server);
     if has_list && !has_proxy {
         hints::refused_proxy(&server);
     }
     hints::unimpaired(&settings, exit, &server);
-    let traffic = if options.needs_traffic() { report::gather(&server, exit)? } else { Traffic::default() };
-    stand_in::print_notices(&server);
-    // A command that could not be run has shown nothing, and must not cost an earlier list.
-    let learnt = learnt.filter(|_| !(matches!(exit, 126 | 127) && traffic.needs.is_empty()));
-    let written = learnt.map_or(Ok(()), |file| file.write(&settings.name, &traffic));
-    report::deliver(&traffic, exit, options.summary, report).and(written)?;
+    let exit = accounts.close(&server, exit)?;
     if let Status::Killed(number) = status {
         stand_in::die_of(number);
     }
-    if options.fail_on_refusal && exit == 0 && traffic.refusals.iter().any(|refusal| refusal.fails) {
-        return Ok(REFUSED);
-    }
-    Ok(u8::try_from(exit).unwrap_or(crate::FAILURE))
+    Ok(exit)
 }
 
 /// What keeps a guest from being handed sockets, as far as can be told before it is made.

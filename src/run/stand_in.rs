@@ -2,13 +2,13 @@
 //! the command, and it stops and dies when the command does.
 
 use super::witness::Witness;
+use crate::guest::print_notices;
 use crate::output;
-use netweir_control::protocol::STOPPED;
 use netweir_server::Running;
 use netweir_server::guests::command::{Held, describe};
 use netweir_sys::process::{self, Status};
 use netweir_sys::signal::{self, Set};
-use netweir_sys::{Errno, Fd};
+use netweir_sys::{Fd, inherited};
 use rustix::event::{PollFd, PollFlags};
 use rustix::process::{DumpableBehavior, Pid, getpgid, getpgrp};
 use rustix::termios::{tcgetpgrp, tcsetpgrp};
@@ -76,30 +76,11 @@ fn pass_on(number: i32, child: i32, witness: &Witness) {
 }
 
 /// Whoever reads the command's output must see its end when the command closes it.
-/// All that we opened ourselves closes on `exec`; what we inherited does not.
 fn close_inherited() {
     if let Ok(null) = std::fs::File::options().read(true).write(true).open("/dev/null") {
         let _ = [Fd(0), Fd(1)].map(|standard| Fd::of(&null).copy_to(standard));
     }
-    let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
-    let all: Vec<_> = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(Fd).collect();
-    for fd in all.into_iter().filter(|fd| fd.0 > 2) {
-        if rustix::io::fcntl_getfd(fd).is_ok_and(|flags| flags.is_empty()) {
-            fd.close();
-        }
-    }
-}
-
-/// Prints what the server has to say. Returns its fate if it has ended.
-pub fn print_notices(server: &Running) -> Option<&'static str> {
-    let mut buffer = [0; 1024];
-    loop {
-        match Fd::of(&server.notices).receive(&mut buffer, libc::MSG_DONTWAIT) {
-            Ok(size) if buffer[..size] == *STOPPED.as_bytes() => return Some(STOPPED),
-            Ok(size @ 1..) => output::say(&String::from_utf8_lossy(&buffer[..size])),
-            other => return (other != Err(Errno::AGAIN)).then_some("the server died"),
-        }
-    }
+    inherited::descriptors().into_iter().for_each(Fd::close);
 }
 
 /// Dies of the command's signal, without a core file that would replace the command's.

@@ -5,6 +5,7 @@ mod address;
 mod client;
 pub mod config;
 mod filters;
+pub mod link;
 pub mod lists;
 mod matching;
 pub mod policy;

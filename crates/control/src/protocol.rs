@@ -4,12 +4,12 @@
 
 use crate::{Allow, Block, Filter, FlowPath, Policy, Publish, Queue, Rate, Rule, Settings, Transport};
 use serde::{Deserialize, Serialize};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 
 pub const VERSION: u32 = 1;
 /// Grows when requests gain something that a server must not overlook: see [`Request::revision`].
-pub const REVISION: u32 = 2;
+pub const REVISION: u32 = 3;
 /// The last notice of a server that did not die.
 pub const STOPPED: &str = "the server was stopped";
 /// Room for a trace each way, or for a configuration of all the VIFs that a server can have.
@@ -119,6 +119,26 @@ pub enum Request {
         #[serde(rename = "for")]
         guest: Option<u32>,
     },
+    /// As `publish`, with more choices.
+    Forward {
+        #[serde(flatten)]
+        forward: Forward,
+        #[serde(rename = "for")]
+        guest: Option<u32>,
+    },
+    /// Closes published ports. Their connections stay open.
+    Unpublish {
+        #[serde(flatten)]
+        ports: Publish,
+        #[serde(rename = "for")]
+        guest: Option<u32>,
+    },
+    /// What the process that serves a machine has seen of it.
+    Machine {
+        #[serde(flatten)]
+        news: MachineNews,
+        guest: Option<u32>,
+    },
     /// Returns once the ports that the guest has closed are free on the host.
     Settle {
         guest: Option<u32>,
@@ -140,8 +160,10 @@ impl Request {
                 || filters != [false; 2]
         };
         let changes = |change: &VifChange| guards(&change.policy) || change.match_program.is_some();
-        if matches!(self, Request::Join { settings, .. } if settings.sockets) {
-            return 2;
+        match self {
+            Request::Join { settings, .. } if settings.link.is_some() => return 3,
+            Request::Join { settings, .. } if settings.sockets => return 2,
+            _ => {}
         }
         u32::from(match self {
             Request::AddVif(change) | Request::SetVif(change) => changes(change),
@@ -152,6 +174,37 @@ impl Request {
             _ => false,
         })
     }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Forward {
+    #[serde(flatten)]
+    pub ports: Publish,
+    /// The guest's address that clients are sent to, if not the usual.
+    pub to: Option<IpAddr>,
+    /// Ports that are taken, or need privilege, are left out.
+    #[serde(default)]
+    pub lenient: bool,
+}
+
+impl From<Publish> for Forward {
+    fn from(ports: Publish) -> Forward {
+        Forward { ports, to: None, lenient: false }
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct MachineNews {
+    /// The IPv6 address at which it can be reached.
+    pub address: Option<Ipv6Addr>,
+    /// How many of its frames have been dropped so far: for their source, and for being malformed.
+    pub forged: u64,
+    pub malformed: u64,
+    /// It may have forgotten its connections.
+    pub booted: bool,
+    /// It has gone, and another may come.
+    pub off: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -211,10 +264,10 @@ pub struct Server {
     pub worker_pid: i32,
     pub controller_pid: i32,
     pub porter_pid: i32,
-    /// How often the worker has been replaced after dying.
     /// The server's [`REVISION`].
     #[serde(default)]
     pub revision: u32,
+    /// How often the worker has been replaced after dying.
     pub restarts: u32,
     pub upgrades: u32,
     pub shared: bool,
@@ -326,6 +379,11 @@ pub struct Stats {
     pub refused_over_quota: u64,
     pub dropped_datagrams: u64,
     pub shelved: u64,
+    /// Frames of machines that were dropped for their source, and for being malformed.
+    #[serde(default)]
+    pub forged_frames: u64,
+    #[serde(default)]
+    pub malformed_frames: u64,
     /// Nanoseconds in each layer, while `time` requests were in force.
     pub layers: Layers,
 }

@@ -29,6 +29,11 @@ pub struct Publish {
     pub protocol: Transport,
 }
 
+impl Publish {
+    /// How a server says that a port is taken.
+    pub const BUSY: &str = "it is already in use on the host";
+}
+
 const FORM: &str = "write [ADDR:]HOST[:GUEST][/udp], like 8080:80, 127.0.0.1:5353:53/udp or [::1]:8000-8010";
 
 /// The first port of `N` or `N-M`, and how many there are.

@@ -1,6 +1,7 @@
 //! What a server and a guest are started with. Both are stored as JSON beside the server's
 //! state, so a field may be added, with a default, but never changed.
 
+use crate::link::{Layout, Link};
 use crate::{Ports, Rule};
 use serde::{Deserialize, Serialize};
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
@@ -33,11 +34,11 @@ pub struct Settings {
     /// Whether the calls that open flows come to us too, so that each flow's process is known.
     pub pids: bool,
     pub disabled: Vec<Remedy>,
-    /// The command's first process.
+    /// The command's first process, or the one that names or serves any other guest.
     pub pid: i32,
     /// Whether the guest's `bind` and `listen` calls come to us.
     pub supervised: bool,
-    /// The guest's interface, which has the index of the host's that it stands for.
+    /// The host's interface that the guest's stands for. A command's has the same index.
     pub link_index: u32,
     /// The server notes the rules that the guest's traffic would need.
     pub learn: bool,
@@ -48,6 +49,9 @@ pub struct Settings {
     pub neighbourly: bool,
     /// What other guests reach it by. The server chooses it.
     pub address: Option<Ipv4Addr>,
+    /// For a guest that is no command.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub link: Option<Link>,
 }
 
 /// What a guest's TCP leaves through. As JSON, it may have [`Proxy::LONGEST`] bytes.
@@ -73,6 +77,19 @@ pub enum ProxyKind {
 }
 
 impl Settings {
+    pub fn layout(&self) -> Option<&Layout> {
+        self.link.as_ref()?.layout.as_ref()
+    }
+
+    pub fn is_a_machine(&self) -> bool {
+        self.link.as_ref().is_some_and(|link| link.machine)
+    }
+
+    /// Whether the guest's loopback leads to the host's.
+    pub fn uses_loopback(&self) -> bool {
+        self.layout().is_none_or(|layout| layout.loopback.is_some())
+    }
+
     pub fn uses(&self, remedy: Remedy) -> bool {
         !self.disabled.contains(&remedy)
     }

@@ -4,6 +4,7 @@
 pub mod backlog;
 mod endpoint;
 mod flag;
+pub mod lan;
 pub mod names;
 pub mod quic;
 pub mod reassembly;

@@ -1,6 +1,7 @@
 //! A server: its processes, their shared state, and the guests and uplinks at its edges.
 //! `docs/architecture.md` has the picture.
 
+mod confinement;
 mod controller;
 mod diagnostics;
 mod fixed;
@@ -21,5 +22,6 @@ mod state;
 mod uplinks;
 mod worker;
 
+pub use confinement::has_landlock;
+pub use controller::host_resolvers;
 pub use start::{Arrival, Reached, Running, join, reach_shared, start};
-pub use worker::has_landlock;

@@ -1,7 +1,8 @@
 //! Bringing a running server's state to this binary's version.
 //!
-//! Version 2 adds to the end of both mappings, uses bytes that version 1 left zero, and has the
-//! pool. Each step is safe to repeat, and all but the stamp leave a state that version 1 reads.
+//! Each version adds to the end of the mappings, and uses bytes that the one before left zero.
+//! Version 2 also has the pool. Each step is safe to repeat, and all but the stamp leave a state
+//! that the old version reads.
 
 use crate::policy::Policies;
 use crate::state::{State, VERSION};
@@ -46,8 +47,8 @@ pub fn open_state(files: Files) -> Result<&'static State, String> {
         for (_, old) in state.names_of_version_1.rows() {
             state.names.push(|name| name.copy(old));
         }
-        state.stamp();
     }
+    state.stamp();
     Ok(state)
 }
 
@@ -58,6 +59,19 @@ mod tests {
 
     /// Where version 1 has its table of names.
     const NAMES: u64 = 36_388_800;
+
+    #[test]
+    fn a_state_of_version_2_keeps_all_that_it_has() {
+        const SIZE: usize = 167_848_936;
+        let state = mapping::create::<[u8; SIZE]>("state").unwrap();
+        let (policy, pool) = (mapping::create::<Policies>("policy").unwrap(), guards::new_pool().unwrap());
+        let files = Files { state: Fd::of(&state), policy: Fd::of(&policy), pool: Fd::of(&pool) };
+        pwrite(&state, &[&b"netweir\0"[..], &2u32.to_ne_bytes()].concat(), 0).unwrap();
+        pwrite(&state, &5u32.to_ne_bytes(), std::mem::offset_of!(State, names) as u64).unwrap();
+        let opened = open_state(files).unwrap();
+        assert_eq!((opened.names.used(), opened.forged_frames.get()), (5, 0));
+        assert_eq!(State::version_in(files.state), Some(VERSION));
+    }
 
     #[test]
     fn a_state_of_version_1_keeps_its_names_in_their_rows() {

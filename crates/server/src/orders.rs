@@ -7,6 +7,7 @@ use crate::fixed;
 use crate::porter::Place;
 use crate::state::{GuestId, Subject};
 use netweir_control::Transport;
+use netweir_control::protocol::MachineNews;
 use netweir_sys::{Errno, Fd, passing};
 use serde::{Deserialize, Serialize};
 use std::net::{IpAddr, SocketAddr};
@@ -94,8 +95,15 @@ pub enum Order {
         guest: GuestId,
         protocol: Transport,
         host: SocketAddr,
+        to: SocketAddr,
+    },
+    Unpublish {
+        guest: GuestId,
+        protocol: Transport,
+        host: SocketAddr,
         port: u16,
     },
+    Machine(GuestId, MachineNews),
     Addresses(GuestId, Vec<IpAddr>),
     /// Answered with the inotify instance.
     Watcher,
@@ -119,6 +127,8 @@ impl Order {
             | Order::Yield { guest, .. }
             | Order::Addresses(guest, _)
             | Order::Publish { guest, .. }
+            | Order::Unpublish { guest, .. }
+            | Order::Machine(guest, _)
             | Order::Settle { guest, .. } => Some(guest),
             Order::Bind(socket) | Order::Listen(socket) => Some(socket.guest),
             _ => None,

@@ -97,7 +97,13 @@ fn arrive(errand: Errand, namespaces: &[OwnedFd], inside: bool) -> Result<()> {
 }
 
 pub fn enter_user(namespace: Fd) -> Result<()> {
+    // podman starts us in its containers' own, and the kernel refuses to enter that again.
+    let is_ours = || {
+        rustix::fs::fstat(namespace).map(|file| file.st_ino)
+            == rustix::fs::stat("/proc/self/ns/user").map(|file| file.st_ino)
+    };
     move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::User))
+        .or_else(|errno| if is_ours() { Ok(()) } else { Err(errno) })
 }
 
 pub fn enter_network(namespace: Fd) -> Result<()> {

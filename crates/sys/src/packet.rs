@@ -23,9 +23,14 @@ pub fn use_offloads(socket: Fd) -> Result<()> {
 
 /// Binds to an interface, to send on it and, if asked, to receive from it.
 pub fn bind(socket: Fd, interface: u32, receive: bool) -> Result<()> {
+    bind_to_protocol(socket, interface, if receive { libc::ETH_P_ALL as u16 } else { 0 })
+}
+
+/// For one EtherType, frames come only after the interface's ingress filter has passed them.
+pub fn bind_to_protocol(socket: Fd, interface: u32, protocol: u16) -> Result<()> {
     let address = libc::sockaddr_ll {
         sll_family: libc::AF_PACKET as u16,
-        sll_protocol: if receive { (libc::ETH_P_ALL as u16).to_be() } else { 0 },
+        sll_protocol: protocol.to_be(),
         sll_ifindex: interface as i32,
         sll_hatype: 0,
         sll_pkttype: 0,

@@ -149,15 +149,23 @@ pub fn lock_limits(pid: i32, new: Option<[u64; 2]>) -> Result<[u64; 2]> {
     check(unsafe { libc::syscall(libc::SYS_prlimit64, pid, libc::RLIMIT_LOCKS, new, old.as_mut_ptr()) }).map(|_| old)
 }
 
-/// The user who made the user namespace that owns a network namespace, and that one's inode.
-pub fn namespace_owner(network: Fd) -> Result<(u32, u64)> {
+/// The user namespace that owns a network namespace.
+pub fn user_namespace_of(network: Fd) -> Result<Fd> {
     const NS_GET_USERNS: u32 = 0xb701;
-    const NS_GET_OWNER_UID: u32 = 0xb704;
-    if rustix::fs::fstatfs(network)?.f_type != libc::NSFS_MAGIC as rustix::fs::FsWord {
+    const NS_GET_NSTYPE: u32 = 0xb703;
+    let is_a_namespace = rustix::fs::fstatfs(network)?.f_type == libc::NSFS_MAGIC as rustix::fs::FsWord;
+    // SAFETY: for a namespace, this request takes no memory.
+    if !is_a_namespace || unsafe { libc::ioctl(network.0, NS_GET_NSTYPE as _) } != libc::CLONE_NEWNET {
         return Err(Errno::INVAL);
     }
-    // SAFETY: for a namespace, this request takes no memory.
-    let namespace = Fd::opened(unsafe { libc::ioctl(network.0, NS_GET_USERNS as _) })?;
+    // SAFETY: nor does this one.
+    Fd::opened(unsafe { libc::ioctl(network.0, NS_GET_USERNS as _) })
+}
+
+/// The user who made the user namespace that owns a network namespace, and that one's inode.
+pub fn namespace_owner(network: Fd) -> Result<(u32, u64)> {
+    const NS_GET_OWNER_UID: u32 = 0xb704;
+    let namespace = user_namespace_of(network)?;
     let mut user = 0u32;
     // SAFETY: for a user namespace, this request writes one `uid_t`.
     let asked = check(unsafe { libc::ioctl(namespace.0, NS_GET_OWNER_UID as _, &raw mut user) });

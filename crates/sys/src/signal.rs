@@ -73,7 +73,7 @@ pub fn ignore(number: i32, ignored: bool) {
     unsafe { libc::signal(number, if ignored { libc::SIG_IGN } else { libc::SIG_DFL }) };
 }
 
-pub(crate) fn is_ignored(number: i32) -> bool {
+pub fn is_ignored(number: i32) -> bool {
     // SAFETY: all zeroes is a valid `sigaction`, and the call only fills it in.
     unsafe {
         let mut action: libc::sigaction = std::mem::zeroed();

@@ -88,14 +88,19 @@ pub(crate) fn headers(device: Device, ip: &Ip, size: usize, fragment: Option<Fra
 }
 
 /// The frames that carry one TCP, UDP or ICMP message: one, or fragments numbered `id`.
-pub fn frames(device: Device, ip: &Ip, mut message: Vec<u8>, id: u32) -> Vec<Vec<u8>> {
+pub fn frames(device: Device, ip: &Ip, message: Vec<u8>, id: u32) -> Vec<Vec<u8>> {
+    frames_within(device.mtu(), device, ip, message, id)
+}
+
+/// As [`frames`], for a link with this MTU.
+pub fn frames_within(mtu: usize, device: Device, ip: &Ip, mut message: Vec<u8>, id: u32) -> Vec<Vec<u8>> {
     seal(ip, &mut message);
     let frame = |part: &[u8], fragment| {
         let mut frame = headers(device, ip, part.len(), fragment);
         frame.extend(part);
         frame
     };
-    let room = device.mtu() - ip.header_size();
+    let room = mtu.max(68) - ip.header_size();
     if message.len() <= room {
         return vec![frame(&message, None)];
     }
@@ -104,6 +109,11 @@ pub fn frames(device: Device, ip: &Ip, mut message: Vec<u8>, id: u32) -> Vec<Vec
     pieces
         .map(|(part, offset)| frame(part, Some(Fragment { id, offset, more: offset + step < message.len() })))
         .collect()
+}
+
+/// Sends a frame, which has its offload header, to another hardware address.
+pub fn readdress(frame: &mut [u8], mac: [u8; 6]) {
+    frame[OFFLOAD_HEADER..][..6].copy_from_slice(&mac);
 }
 
 pub fn udp(source: u16, destination: u16, data: &[u8]) -> Vec<u8> {

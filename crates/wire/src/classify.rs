@@ -75,8 +75,10 @@ pub(crate) fn if_neighbourly(code: &mut Assembler, target: Target) {
 ///
 /// Both ends stamp segments from one clock. A bare ACK whose stamp is far ahead of
 /// the one it echoes answers nothing, so it is a probe or a window update.
+/// That does not hold for what the guest forwards, from a namespace with another clock.
 pub fn link(verdicts: Verdicts) -> Vec<u8> {
     const SHORTEST_SILENCE_MS: u32 = 900;
+    const LONGEST_SILENCE_MS: u32 = 1 << 25;
     let [_, _, worker @ ..] = WORKER_ADDRESS;
     let code = &mut Assembler::default();
     code.op(LOAD_WORD, 8).jump(IF_EQUAL, u32::from_be_bytes(worker), "rest", NEXT);
@@ -89,8 +91,12 @@ pub fn link(verdicts: Verdicts) -> Vec<u8> {
     code.op(LOAD_BYTE_X, IP + 12).jump(IF_EQUAL, 8 << 4, NEXT, "rest");
     code.op(LOAD_WORD_X, IP + 20).jump(IF_EQUAL, 0x0101_080a, NEXT, "rest");
     code.op(LOAD_WORD_X, IP + 24).op(STORE, 0).op(LOAD_WORD_X, IP + 28).op(A_TO_X, 0);
-    code.op(FETCH, 0).op(SUBTRACT_X, 0).jump(IF_AT_LEAST, 1 << 31, "rest", NEXT);
-    code.jump(IF_AT_LEAST, SHORTEST_SILENCE_MS, "signal", "rest");
+    code.op(FETCH, 0).op(SUBTRACT_X, 0).jump(IF_AT_LEAST, LONGEST_SILENCE_MS, "rest", NEXT);
+    code.jump(IF_AT_LEAST, SHORTEST_SILENCE_MS, NEXT, "rest");
+    code.op(LOAD_HALF, 12).jump(IF_EQUAL, 0x0800, NEXT, "v6 hops").op(LOAD_BYTE, IP + 8).goto("hops");
+    code.label("v6 hops").op(LOAD_BYTE, IP + 7);
+    // A few less than the usual 64.
+    code.label("hops").op(AND, 0xfc).jump(IF_EQUAL, 60, "rest", "signal");
     verdicts.finish(code)
 }
 
@@ -113,4 +119,12 @@ pub fn loopback(verdicts: Verdicts, ignored: &[u16]) -> Vec<u8> {
     }
     code.goto("datagram");
     verdicts.finish(code)
+}
+
+/// Captures what is sent to a DHCP server.
+pub fn dhcp() -> Vec<u8> {
+    let code = &mut Assembler::default();
+    find_transport(code);
+    code.jump(IF_EQUAL, UDP.into(), NEXT, "rest").op(LOAD_HALF_X, IP + 2).jump(IF_EQUAL, 67, "signal", "rest");
+    Verdicts::SIGNALS.finish(code)
 }

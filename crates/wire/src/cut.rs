@@ -1,6 +1,6 @@
 //! Cutting large frames into the packets that they stand for.
 
-use crate::{Device, Frame, MTU, Segment, UDP, Udp, build};
+use crate::{Device, Frame, Ip, MTU, Segment, UDP, Udp, build};
 
 const FLAGS: usize = 13;
 const FIN_AND_PUSH: u8 = 0x09;
@@ -21,15 +21,7 @@ pub fn into_packets(device: Device, frame: &Frame) -> Option<Vec<Vec<u8>>> {
     let size = (MTU - ip.header_size() - segment.header.len()).min(frame.segment.map_or(MTU, usize::from));
     let piece = |(part, offset): (&[u8], usize)| {
         let mut message = [segment.header, part].concat();
-        let moved = u16::try_from(offset).unwrap_or(u16::MAX);
-        message[4..8].copy_from_slice(&segment.sequence.wrapping_add(moved.into()).to_be_bytes());
-        let urgent = u16::from_be_bytes([message[18], message[19]]).saturating_sub(moved);
-        message[18..20].copy_from_slice(&urgent.to_be_bytes());
-        for (flags, clear) in
-            [(FIN_AND_PUSH, offset + size < data.len()), (WINDOW_REDUCED, offset > 0), (URGENT, urgent == 0)]
-        {
-            message[FLAGS] &= if clear { !flags } else { !0 };
-        }
+        advance(&mut message, offset, offset + size < data.len());
         build(message)
     };
     // Only a forged frame asks for tiny pieces by the thousand.
@@ -37,24 +29,41 @@ pub fn into_packets(device: Device, frame: &Frame) -> Option<Vec<Vec<u8>>> {
     wanted.then(|| data.chunks(size).zip((0..).step_by(size)).flat_map(piece).collect())
 }
 
-/// A SYN on the loopback, changed to ask for segments of a link's size. TCP recovers badly
+/// Makes a copy of a TCP header that of the piece which starts `offset` bytes on.
+pub(crate) fn advance(header: &mut [u8], offset: usize, more: bool) {
+    let moved = u16::try_from(offset).unwrap_or(u16::MAX);
+    let sequence = u32::from_be_bytes([header[4], header[5], header[6], header[7]]);
+    header[4..8].copy_from_slice(&sequence.wrapping_add(moved.into()).to_be_bytes());
+    let urgent = u16::from_be_bytes([header[18], header[19]]).saturating_sub(moved);
+    header[18..20].copy_from_slice(&urgent.to_be_bytes());
+    for (flags, clear) in [(FIN_AND_PUSH, more), (WINDOW_REDUCED, offset > 0), (URGENT, urgent == 0)] {
+        header[FLAGS] &= if clear { !flags } else { !0 };
+    }
+}
+
+/// A SYN, changed to ask for segments of a link's size. TCP recovers badly
 /// from losing parts of larger ones.
-pub fn with_small_segments(frame: &Frame) -> Option<Vec<u8>> {
-    let ip = &frame.packet.ip;
+pub fn with_small_segments(device: Device, frame: &Frame) -> Option<Vec<u8>> {
+    let (ip, mut message) = (&frame.packet.ip, frame.packet.payload.to_vec());
+    Segment::parse(ip, &message).filter(|syn| syn.syn)?;
+    ask_for_small_segments(ip, &mut message).then(|| build::frames(device, ip, message, 0).pop())?
+}
+
+/// The same for a SYN's header. False if it needs no change.
+pub fn ask_for_small_segments(ip: &Ip, header: &mut [u8]) -> bool {
+    let most = build::length(MTU - ip.header_size() - 20);
     // Linux puts this option first.
-    let [2, 4, high, low] = *Segment::parse(ip, frame.packet.payload).filter(|syn| syn.syn)?.header.get(20..24)? else {
-        return None;
-    };
-    let mut message = frame.packet.payload.to_vec();
-    let size = usize::from(u16::from_be_bytes([high, low])).min(MTU - ip.header_size() - 20);
-    message[22..24].copy_from_slice(&build::length(size));
-    build::frames(Device::Loopback, ip, message, 0).pop()
+    match header.get_mut(20..24) {
+        Some([2, 4, size @ ..]) if *size > most[..] => size.copy_from_slice(&most),
+        _ => return false,
+    }
+    true
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Ip, TCP};
+    use crate::TCP;
 
     #[test]
     fn the_pieces_carry_the_same_stream_and_only_the_last_ends_it() {

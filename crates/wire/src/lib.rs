@@ -4,11 +4,13 @@
 
 pub mod bpf;
 pub mod build;
+pub mod checksum;
 pub mod classify;
 pub mod cut;
 pub mod detour;
 pub mod icmp;
 pub mod neighbours;
+pub mod offload;
 mod parse;
 pub mod template;
 

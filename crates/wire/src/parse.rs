@@ -151,6 +151,11 @@ pub struct Segment<'a> {
 }
 
 impl<'a> Segment<'a> {
+    /// Whether it is a connection's first SYN.
+    pub fn opens(&self) -> bool {
+        self.syn && !self.ack
+    }
+
     pub fn parse(ip: &Ip, payload: &'a [u8]) -> Option<Segment<'a>> {
         let header = TcpHeaderSlice::from_slice(payload).ok().filter(|_| ip.protocol == crate::TCP)?;
         Some(Segment {

@@ -31,6 +31,11 @@ impl Template {
         Template { bytes, udp_start, pseudo_sum }
     }
 
+    pub fn addressed_to(mut self, mac: Option<[u8; 6]>) -> Template {
+        mac.into_iter().for_each(|mac| build::readdress(&mut self.bytes, mac));
+        self
+    }
+
     /// The headers for `size` bytes: one datagram, or several of `segment` bytes each.
     pub fn fill(mut self, size: usize, segment: Option<u16>, ttl: u8, tos: u8) -> Template {
         let size = UDP_HEADER + size;

@@ -67,6 +67,9 @@ impl Controller {
         let outside = !matches!(caller, Caller::Guest(..));
         for visitor in self.visitors.values().filter(|visitor| pid > 0 && self.may_watch(caller, visitor.id)) {
             let (guest, first) = (visitor.id, visitor.settings.pid);
+            if outside && visitor.tether().is_some() && [first, visitor.terms.launcher].contains(&pid) {
+                return Ok(Target { guest, pid: first, whole: true });
+            }
             if namespace == Some(visitor.census.namespace) {
                 return Ok(Target { guest, pid, whole: outside && pid == first });
             }

@@ -14,6 +14,7 @@ mod host_changes;
 mod notes;
 mod outlets;
 mod polling;
+mod publishing;
 mod requests;
 mod resolution;
 mod rights;
@@ -27,6 +28,8 @@ mod vetting;
 mod views;
 mod vifs;
 mod visitors;
+
+pub use resolution::host_resolvers;
 
 use crate::fixed;
 use crate::guards::{Resolution, Store};
@@ -128,6 +131,9 @@ impl Controller {
         let polled: Vec<_> = running().filter_map(|visitor| Some((visitor.id, visitor.next_poll()?))).collect();
         let mut sources = vec![(fixed::CONTROLLER_BELL, PollFlags::IN), (host.socket(), PollFlags::IN)];
         sources.extend(calling.iter().map(|&(_, calls)| (calls, PollFlags::IN)));
+        let attached: Vec<_> = running().filter_map(|visitor| Some((visitor.id, visitor.tether()?))).collect();
+        let first_tether = sources.len();
+        sources.extend(attached.iter().map(|&(_, tether)| (tether, PollFlags::RDHUP)));
         let first_awaited = sources.len();
         sources.extend(self.awaited());
         let first_report = sources.len();
@@ -156,6 +162,9 @@ impl Controller {
                 Some(_) if !flags.is_empty() => self.settle(guest),
                 _ => {}
             }
+        }
+        for (&(guest, _), _) in attached.iter().zip(&ready[first_tether..]).filter(|(_, flags)| !flags.is_empty()) {
+            self.settle(guest);
         }
         host.notice(!ready[1].is_empty());
         if is_due(host.due()) {

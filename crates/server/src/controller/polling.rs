@@ -1,12 +1,12 @@
 //! Finding the guest's listeners and processes by looking, when nothing tells us of them:
-//! in a nested run, for 32-bit programs, and when inotify is used up.
+//! in an attached namespace or a nested run, for 32-bit programs, and when inotify is used up.
 
 use super::census::{Census, namespace_of};
 use crate::orders::{self, GuestSocket, Order};
 use crate::roster::{Role, Roster};
 use crate::socket_table::{self, Entry};
 use crate::state::{GuestId, Handles, Origin, State};
-use netweir_control::Transport;
+use netweir_control::{Settings, Transport};
 use netweir_sys::now;
 use netweir_tree::MILLISECOND;
 use std::collections::HashSet;
@@ -26,8 +26,15 @@ impl Polling {
     }
 
     /// Gives each new listener a twin, and releases the twins of those that have gone.
-    pub fn scan(&mut self, state: &State, guest: GuestId, handles: Handles) {
-        let (tcp, udp) = (socket_table::tcp_listeners(handles), socket_table::udp(handles));
+    pub fn scan(&mut self, state: &State, guest: GuestId, settings: &Settings, handles: Handles) {
+        let list = |protocol, read: fn(Handles) -> Vec<Entry>| {
+            if settings.layout().is_none_or(|layout| layout.automatic.contains(&protocol)) {
+                read(handles)
+            } else {
+                Vec::new()
+            }
+        };
+        let (tcp, udp) = (list(Transport::Tcp, socket_table::tcp_listeners), list(Transport::Udp, socket_table::udp));
         let present: HashSet<_> = tcp.iter().chain(&udp).map(|entry| entry.inode).collect();
         let mut known = HashSet::new();
         for (_, port) in state.ports.rows().filter(|(_, port)| {

@@ -8,10 +8,9 @@ use crate::fixed;
 use crate::guests::command::describe;
 use crate::orders::{self, Order};
 use crate::state::{GuestId, Handle};
-use crate::uplinks::unspecified;
-use netweir_control::Publish;
+
 use netweir_control::protocol::{Envelope, LONGEST_REQUEST, Request, Response, STOPPED, VERSION};
-use netweir_sys::Errno;
+
 use netweir_tree::VifId;
 use serde::{Deserialize, Serialize};
 use std::os::fd::OwnedFd;
@@ -101,7 +100,16 @@ impl Controller {
             Request::Join { settings, path, policy } => {
                 ok(self.join(caller, settings, self.find_vif(caller, &path)?, policy, fds)?)
             }
-            Request::Publish { ports, guest } => ok(self.publish(self.find_own_guest(caller, guest)?, ports)?),
+            Request::Publish { ports, guest } => ok(self.publish(self.find_own_guest(caller, guest)?, ports.into())?),
+            Request::Forward { forward, guest } => ok(self.publish(self.find_own_guest(caller, guest)?, forward)?),
+            Request::Unpublish { ports, guest } => ok(self.unpublish(self.find_own_guest(caller, guest)?, ports)?),
+            Request::Machine { news, guest } => {
+                let guest = Some(self.find_own_guest(caller, guest)?)
+                    .filter(|guest| self.visitors[guest].settings.is_a_machine());
+                ok(orders::give(&Order::Machine(guest.ok_or("that guest is not a machine")?, news))
+                    .map(drop)
+                    .map_err(describe)?)
+            }
             Request::Settle { guest } => {
                 self.settle(self.find_own_guest(caller, guest)?);
                 ok(())
@@ -154,39 +162,5 @@ impl Controller {
         for notices in self.visitors.values().map(|visitor| visitor.handles[Handle::Notices]).chain([fixed::NOTICES]) {
             self.shared.roster.tell(notices, STOPPED);
         }
-    }
-
-    fn publish(&self, whose: GuestId, ports: Publish) -> Result<(), String> {
-        let Publish { protocol, count, .. } = ports;
-        let fits = |first: u16| first != 0 && count != 0 && first.checked_add(count - 1).is_some();
-        if !fits(ports.host) || !fits(ports.guest) || protocol == netweir_control::Transport::Icmp {
-            return Err("only TCP and UDP ports from 1 to 65535 can be published".into());
-        }
-        let address = ports.address.or(self.visitors[&whose].settings.uplink.source);
-        let addresses = address.map_or(vec![unspecified(false), unspecified(true)], |address| vec![address]);
-        for (host, guest) in (0..count).map(|offset| (ports.host + offset, ports.guest + offset)) {
-            for &ip in &addresses {
-                let why = match orders::give(&Order::Publish {
-                    guest: whose,
-                    protocol,
-                    host: (ip, host).into(),
-                    port: guest,
-                }) {
-                    Ok(_) => continue,
-                    Err(Errno::AFNOSUPPORT) if address.is_none() => continue,
-                    Err(Errno::ACCESS) => format!("it needs privilege; use -p {}:{guest}", host.saturating_add(8000)),
-                    Err(Errno::ADDRINUSE) => {
-                        "it is already in use on the host; stop its user (`ss -lntup`), or choose another port".into()
-                    }
-                    Err(Errno::ADDRNOTAVAIL) => format!("this host has no address {ip}; `ip address` lists them"),
-                    Err(Errno::MFILE | Errno::NOBUFS) => {
-                        "the limit on open files is too low; publish fewer ports, or raise `ulimit -Hn`".into()
-                    }
-                    Err(errno) => describe(errno),
-                };
-                return Err(format!("cannot publish port {host}/{protocol}: {why}"));
-            }
-        }
-        Ok(())
     }
 }

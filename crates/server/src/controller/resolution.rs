@@ -65,6 +65,12 @@ fn read(path: &str) -> String {
     String::from_utf8_lossy(&bytes).into_owned()
 }
 
+/// The host's resolvers and its search domains.
+pub fn host_resolvers() -> (Vec<IpAddr>, Vec<String>) {
+    let Resolution { resolvers, search, .. } = parse(&read(FILES[0]), "", "");
+    (resolvers, search)
+}
+
 impl Controller {
     /// For as long as it has never been needed, it is not read.
     pub(super) fn refresh_resolution(&mut self, needed: bool) {

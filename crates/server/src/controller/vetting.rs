@@ -35,6 +35,11 @@ pub fn check(settings: &Settings, handles: Handles, peer: Peer, foreign: bool) -
             use your own server, without WEIR_SOCKET"
             .into());
     }
+    if foreign && settings.link.is_some() {
+        return Err(
+            "a server takes only its own user's containers and machines; use your own, without WEIR_SOCKET".into()
+        );
+    }
     if settings.sockets && (foreign || !settings.supervised) {
         return Err("only a guest of the server's own user can be handed sockets; use --path frames".into());
     }

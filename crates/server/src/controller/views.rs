@@ -173,6 +173,8 @@ pub fn stats(state: &State, settings: &ServerSettings) -> Stats {
         refused_over_quota: counters.refused_over_quota.get(),
         dropped_datagrams: lanes.iter().map(|lane| lane.counters.drops.get()).sum(),
         shelved: counters.shelved.get(),
+        forged_frames: state.forged_frames.get(),
+        malformed_frames: state.malformed_frames.get(),
         layers: Layers { flow, guest, uplink, tree, polling, asleep },
     }
 }

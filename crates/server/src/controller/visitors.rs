@@ -86,6 +86,15 @@ impl Visitor {
         Some(self.handles[Handle::Calls]).filter(|calls| calls.is_some())
     }
 
+    /// A guest that is no command has its network until the other end of this is shut or closed.
+    pub fn tether(&self) -> Option<Fd> {
+        self.settings.link.is_some().then(|| self.handles[Handle::Notices])
+    }
+
+    fn is_untethered(&self) -> bool {
+        self.tether().is_some_and(|tether| tether.poll(libc::POLLRDHUP, 0) != 0)
+    }
+
     pub fn next_poll(&self) -> Option<u64> {
         (self.terms.polled != 0).then(|| self.polling.due())
     }
@@ -98,7 +107,10 @@ impl Visitor {
     /// Returns the plan if it is new.
     fn apply_plan(&self) -> netweir_sys::Result<Option<Plan>> {
         let plan = Some(mirror::survey(&self.settings)?).filter(|plan| self.mirrored.as_ref() != Some(plan));
-        plan.iter().try_for_each(|plan| mirror::apply(plan, &self.settings, self.handles)).map(|()| plan)
+        plan.iter()
+            .filter(|_| self.settings.layout().is_none())
+            .try_for_each(|plan| mirror::apply(plan, &self.settings, self.handles))
+            .map(|()| plan)
     }
 
     fn announce_plan(&mut self, plan: netweir_sys::Result<Option<Plan>>, roster: &Roster) {
@@ -120,7 +132,7 @@ impl Visitor {
     /// Has the guest's TCP segments pass through the worker, or not.
     pub fn divert(&mut self, wanted: bool) -> Result<(), String> {
         let detour = if wanted { DIVERTED } else { 0 };
-        if self.terms.detour == detour {
+        if self.terms.detour == detour || self.is_untethered() {
             return Ok(());
         }
         self.amend(|terms| terms.detour = UNSETTLED);
@@ -230,7 +242,7 @@ impl Controller {
         let history = &self.policies.histories[id.0 as usize];
         [&history.was_handed, &history.was_trusted].iter().for_each(|flag| flag.set(false));
         self.policies.store_settings(id, &settings).ok_or("the guest's settings are too long; shorten NO_PROXY")?;
-        self.refresh_resolution(settings.learn || settings.proxy.is_some());
+        self.refresh_resolution(settings.learn || settings.proxy.is_some() || settings.layout().is_some());
 
         let change = VifChange { policy, ..VifChange::default() };
         let (vif, warnings) = match (change.policy.is_empty(), self.settings.shared) {
@@ -250,7 +262,8 @@ impl Controller {
             lowest_port: if foreign { first_free_port() } else { 0 },
             foreign: foreign.into(),
             sorted: 0,
-            polled: (!settings.supervised).into(),
+            polled: (!settings.supervised && settings.layout().is_none_or(|layout| !layout.automatic.is_empty()))
+                .into(),
             detour: if settings.loopback.is_empty() { 0 } else { UNSETTLED },
         });
         let mut visitor = Visitor::new(self.policies, id, handles);
@@ -306,9 +319,13 @@ impl Controller {
         let Some(visitor) = self.visitors.get_mut(&guest) else { return };
         let gone = self.state.guest(guest).gone.get()
             || match visitor.calls() {
+                _ if visitor.tether().is_some() => visitor.is_untethered(),
                 Some(calls) => calls.poll(libc::POLLIN, 0) & !libc::POLLIN != 0,
                 None => !visitor.polling.finds_a_process(visitor.settings.pid, &visitor.census, self.shared.roster),
             };
+        if gone && visitor.tether().is_some() {
+            crate::guests::leave_loopback(&visitor.settings, visitor.handles);
+        }
         if visitor.settings.sockets {
             self.forget_dead_waits();
             self.count_handed();
@@ -318,7 +335,7 @@ impl Controller {
 
     pub(super) fn poll(&mut self, guest: GuestId) {
         if let Some(visitor) = self.visitors.get_mut(&guest) {
-            visitor.polling.scan(self.state, guest, visitor.handles);
+            visitor.polling.scan(self.state, guest, &visitor.settings, visitor.handles);
             self.settle(guest);
         }
     }

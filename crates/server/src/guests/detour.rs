@@ -1,7 +1,7 @@
 //! Switching a guest's packets onto the way through the worker, and back.
 
 use super::command::describe;
-use super::link::{self, LOOPBACK_INDEX, relay_index};
+use super::link::{self, LOOPBACK_INDEX, guest_index, relay_index};
 use crate::netlink::Netlink;
 use crate::porter::{enter_network, enter_user};
 use crate::state::{Handle, Handles};
@@ -19,7 +19,7 @@ const RELAY_UNSENT: (&str, &str) = ("ipv4/tcp_notsent_lowat", "131072");
 fn place(tap: Tap, settings: &Settings) -> (Handle, Handle, u32) {
     match tap {
         Tap::Relay => (Handle::RelayNamespace, Handle::RelayNetlink, relay_index(settings)),
-        Tap::Guest => (Handle::GuestNamespace, Handle::GuestNetlink, settings.link_index),
+        Tap::Guest => (Handle::GuestNamespace, Handle::GuestNetlink, guest_index(settings)),
         Tap::Loopback => (Handle::GuestNamespace, Handle::GuestNetlink, LOOPBACK_INDEX),
     }
 }
@@ -61,15 +61,16 @@ pub fn open_taps(settings: &Settings, handles: Handles) -> Result<Vec<OwnedFd>> 
 /// stop afterwards. One may come twice, which TCP does not mind.
 pub fn switch(settings: &Settings, handles: Handles, streams: bool) -> std::result::Result<(), String> {
     let detour = Detour { streams, ports: &settings.loopback.0 };
+    let taps = || Tap::ALL.into_iter().filter(|&tap| tap != Tap::Loopback || settings.uses_loopback());
     let capture = || {
-        let taps = Tap::ALL.map(|tap| (Handle::tap(tap), detour.capture(tap)));
-        let mut all = taps.into_iter().chain([(Handle::LinkSignals, detour.signals())]);
+        let mut all =
+            taps().map(|tap| (Handle::tap(tap), detour.capture(tap))).chain([(Handle::LinkSignals, detour.signals())]);
         all.try_for_each(|(socket, code)| packet::filter(handles[socket], &code)).map_err(describe)
     };
     if streams {
         capture()?;
     }
-    for tap in Tap::ALL {
+    for tap in taps() {
         let (_, netlink, index) = place(tap, settings);
         Netlink(handles[netlink]).drain();
         link::filter_ingress(Netlink(handles[netlink]), index, detour.ingress(tap)).map_err(|error| error.explain())?;

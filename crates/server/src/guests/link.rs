@@ -5,6 +5,7 @@
 
 use super::{Step, StepError};
 use crate::netlink::{self, Netlink};
+use crate::state::{Handle, Handles};
 use crate::uplinks::unspecified;
 use netlink_packet_core::DefaultNla;
 use netlink_packet_route::RouteNetlinkMessage as Message;
@@ -20,16 +21,22 @@ use std::os::fd::OwnedFd;
 
 pub const LOOPBACK_INDEX: u32 = 1;
 pub const LOCAL_TABLE: u8 = 255;
+/// Marks a link that does not have our hardware address.
+const ALIAS: &str = "weir";
 /// Asked for; the host's `rmem_max` may give less.
-const PACKET_BUFFER: i32 = 4 << 20;
+pub const PACKET_BUFFER: i32 = 4 << 20;
 
-/// For both namespaces. IPv6 settings may be missing.
-const COMMON: &[(&str, &str)] = &[
+/// For both ends of the link, also in a namespace that is not ours.
+pub const HOP: &[(&str, &str)] = &[
     // The hop has no bottleneck, so pacing only slows it.
     ("ipv4/tcp_congestion_control", "reno"),
     ("ipv4/tcp_slow_start_after_idle", "0"),
     // Without random offsets both ends share a clock, which shows up keep-alive probes.
     ("ipv4/tcp_timestamps", "2"),
+];
+
+/// For the namespaces that we make. IPv6 settings may be missing.
+const COMMON: &[(&str, &str)] = &[
     ("ipv4/conf/all/rp_filter", "0"),
     ("ipv4/conf/default/rp_filter", "0"),
     ("ipv6/conf/default/addr_gen_mode", "1"),
@@ -47,10 +54,24 @@ const RELAY: &[(&str, &str)] = &[
     ("ipv6/ip_nonlocal_bind", "1"),
 ];
 
-const GUEST: &[(&str, &str)] = &[
+/// In place of the relay's usual ones.
+const MACHINE_RELAY: &[(&str, &str)] = &[
+    // A machine has a clock of its own, so stamps would make any ACK look like a keep-alive probe.
+    ("ipv4/tcp_timestamps", "0"),
+    // It answers only when it is next scheduled.
+    ("ipv4/tcp_rmem", "4096 1048576 1048576"),
+    ("ipv4/tcp_wmem", "4096 16384 1048576"),
+];
+
+pub const GUEST: &[(&str, &str)] = &[
     // As in the relay. A reader that pauses starts with the usual buffer all the same.
     ("ipv4/tcp_rmem", "4096 131072 262144"),
+];
+
+/// For a guest whose loopback leads to the host's.
+pub const LOOPBACK: &[(&str, &str)] = &[
     // So that we can put the host's loopback datagrams on the guest's loopback.
+    ("ipv4/conf/all/rp_filter", "0"),
     ("ipv4/conf/lo/rp_filter", "0"),
     ("ipv4/conf/lo/accept_local", "1"),
     ("ipv4/conf/lo/route_localnet", "1"),
@@ -89,16 +110,28 @@ pub fn segments_datagrams(batch: bool) -> bool {
 pub fn is_inside() -> bool {
     let links =
         netlink::open().and_then(|socket| Netlink(Fd::of(&socket)).dump(Message::GetLink(LinkMessage::default())));
-    let ours = LinkAttribute::Address(LINK_ADDRESS.into());
-    links
-        .unwrap_or_default()
-        .iter()
-        .any(|link| matches!(link, Message::NewLink(link) if link.attributes.contains(&ours)))
+    links.unwrap_or_default().iter().any(|link| matches!(link, Message::NewLink(link) if is_ours(link)))
 }
 
 /// The relay's end differs in index from the guest's, or the kernel is slow to bring it up.
 pub fn relay_index(settings: &Settings) -> u32 {
-    if settings.link_index == 2 { 3 } else { 2 }
+    match &settings.link {
+        // Clear of the tunnel devices that some hosts put in every namespace.
+        Some(link) => link.index + 1000,
+        None if settings.link_index == 2 => 3,
+        None => 2,
+    }
+}
+
+pub fn guest_index(settings: &Settings) -> u32 {
+    settings.link.as_ref().map_or(settings.link_index, |link| link.index)
+}
+
+/// Whether an interface is a guest's end of a link.
+pub fn is_ours(link: &LinkMessage) -> bool {
+    [LinkAttribute::Address(LINK_ADDRESS.into()), LinkAttribute::IfAlias(ALIAS.into())]
+        .iter()
+        .any(|mark| link.attributes.contains(mark))
 }
 
 pub fn set(name: &str, value: &str) -> std::io::Result<()> {
@@ -106,63 +139,104 @@ pub fn set(name: &str, value: &str) -> std::io::Result<()> {
     File::options().write(true).open(format!("/proc/sys/net/{name}"))?.write_all(value.as_bytes())
 }
 
-/// Moves this process into a new network namespace, and returns it with a netlink socket.
-fn enter_new(settings: &[(&str, &str)]) -> Result<(OwnedFd, OwnedFd), StepError> {
-    process::unshare(libc::CLONE_NEWNET).map_err(Step::NetworkNamespace.failed())?;
-    for (name, value) in COMMON.iter().chain(settings) {
+pub fn configure(lists: &[&[(&str, &str)]]) -> Result<(), StepError> {
+    for (name, value) in lists.concat() {
         match set(name, value) {
             Err(error) if !name.starts_with("ipv6") => return Err(Step::Sysctl.failed()(error)),
             _ => {}
         }
     }
+    Ok(())
+}
+
+/// Moves this process into a new network namespace.
+pub fn enter_new(lists: &[&[(&str, &str)]]) -> Result<(), StepError> {
+    process::unshare(libc::CLONE_NEWNET).map_err(Step::NetworkNamespace.failed())?;
+    configure(&[HOP, COMMON]).and_then(|()| configure(lists))
+}
+
+/// This process's network namespace, and a netlink socket in it.
+fn here() -> Result<(OwnedFd, OwnedFd), StepError> {
     let namespace = File::open("/proc/self/ns/net").map_err(Step::NetworkNamespace.failed())?;
     Ok((namespace.into(), netlink::open().map_err(Step::Veth.failed())?))
 }
 
-/// Makes both namespaces and leaves this process in the guest's, on an interface
-/// called `name` that has no address yet. `groups` may use ping sockets.
-///
-/// Returns the descriptors from `Handle::RelayNamespace` to `Handle::Udp6`, in order.
-pub fn build(settings: &Settings, name: &str, groups: &str) -> Result<Vec<OwnedFd>, StepError> {
+/// As [`build`], with a new namespace for a command. `groups` may use ping sockets.
+pub fn build_for_command(settings: &Settings, name: &str, groups: &str) -> Result<Vec<OwnedFd>, StepError> {
     let inherited: Vec<_> =
         FROM_HOST.iter().map(|name| (name, std::fs::read_to_string(format!("/proc/sys/net/{name}")))).collect();
+    build(settings, name, || {
+        enter_new(&[GUEST, LOOPBACK])?;
+        for (name, value) in inherited {
+            let _ = value.and_then(|value| set(name, &value));
+        }
+        let _ = set("ipv4/ping_group_range", groups);
+        Ok(())
+    })
+}
+
+/// Makes the relay, and leaves this process where `enter_guest` takes it, on an interface
+/// called `name` that has no address yet.
+///
+/// Returns the descriptors from `Handle::RelayNamespace` to `Handle::Udp6`, in order.
+pub fn build(
+    settings: &Settings,
+    name: &str,
+    enter_guest: impl FnOnce() -> Result<(), StepError>,
+) -> Result<Vec<OwnedFd>, StepError> {
     let open = || packet::open().map_err(Step::PacketSocket.failed());
 
-    let (relay_namespace, relay_netlink) = enter_new(RELAY)?;
+    enter_new(&[RELAY, if settings.is_a_machine() { MACHINE_RELAY } else { &[] }])?;
+    let (relay_namespace, relay_netlink) = here()?;
     let [link_signals, link_datagrams] = [open()?, open()?];
-    let (guest_namespace, guest_netlink) = enter_new(GUEST)?;
+    enter_guest()?;
+    let (guest_namespace, guest_netlink) = here()?;
     let [link_replay, loopback_signals, loopback_datagrams] = [open()?, open()?, open()?];
-    for (name, value) in inherited {
-        let _ = value.and_then(|value| set(name, &value));
-    }
-    let _ = set("ipv4/ping_group_range", groups);
 
     let (relay, guest) = (Netlink(Fd::of(&relay_netlink)), Netlink(Fd::of(&guest_netlink)));
-    let (relay_end, guest_end) = (relay_index(settings), settings.link_index);
+    let (relay_end, guest_end) = (relay_index(settings), guest_index(settings));
     guest.create(veth(settings, name, Fd::of(&relay_namespace))).map_err(Step::Veth.failed())?;
+    if settings.link.as_ref().is_some_and(|link| link.mac.is_some()) {
+        let mut marked = with_flags(guest_end, LinkFlags::empty());
+        marked.attributes.push(LinkAttribute::IfAlias(ALIAS.into()));
+        guest.ask(Message::SetLink(marked)).map_err(Step::Veth.failed())?;
+    }
+    if settings.link.is_some() && settings.layout().is_none() {
+        let _ = set(&format!("ipv6/conf/{name}/addr_gen_mode"), "1");
+    }
     for (netlink, index) in [(relay, LOOPBACK_INDEX), (guest, LOOPBACK_INDEX), (relay, relay_end), (guest, guest_end)] {
         netlink.ask(Message::SetLink(with_flags(index, LinkFlags::Up))).map_err(Step::Veth.failed())?;
     }
     if !segments_datagrams(settings.uses(Remedy::Batch)) {
         ethtool::turn_off(Fd::of(&link_replay), name, &["tx-udp-segmentation"]).map_err(Step::Veth.failed())?;
-        ethtool::turn_off(Fd::of(&link_replay), "lo", &["tx-udp-segmentation"]).map_err(Step::Veth.failed())?;
+        if settings.uses_loopback() {
+            ethtool::turn_off(Fd::of(&link_replay), "lo", &["tx-udp-segmentation"]).map_err(Step::Veth.failed())?;
+        }
+    }
+    if let Some(link) = &settings.link {
+        super::attached::lead_all_back(relay, link, relay_end).map_err(Step::Routes.failed())?;
     }
     relay.create(everything_is_local(false)).map_err(Step::Veth.failed())?;
     let _ = relay.create(everything_is_local(true));
 
     filter_ingress(relay, relay_end, classify::link(Verdicts::LINK_INGRESS))?;
-    filter_ingress(guest, LOOPBACK_INDEX, classify::loopback(Verdicts::LOOPBACK_INGRESS, &[]))?;
+    let on_loopback = |verdicts| settings.uses_loopback().then(|| classify::loopback(verdicts, &[]));
     for (socket, index, filter, sends) in [
         (&link_signals, relay_end, Some(classify::link(Verdicts::SIGNALS)), false),
         (&link_datagrams, relay_end, Some(classify::link(Verdicts::DATAGRAMS)), true),
         (&link_replay, guest_end, None, true),
-        (&loopback_signals, LOOPBACK_INDEX, Some(classify::loopback(Verdicts::SIGNALS, &[])), false),
-        (&loopback_datagrams, LOOPBACK_INDEX, Some(classify::loopback(Verdicts::DATAGRAMS, &[])), true),
+        (&loopback_signals, LOOPBACK_INDEX, on_loopback(Verdicts::SIGNALS), false),
+        (&loopback_datagrams, LOOPBACK_INDEX, on_loopback(Verdicts::DATAGRAMS), true),
     ] {
         tap(Fd::of(socket), index, filter, sends).map_err(Step::PacketSocket.failed())?;
     }
     for (netlink, index) in [(relay, relay_end), (guest, guest_end)] {
         await_carrier(netlink, index).map_err(Step::Veth.failed())?;
+    }
+
+    // Last, since it is all that would stay behind in a namespace that is not ours.
+    if let Some(code) = on_loopback(Verdicts::LOOPBACK_INGRESS) {
+        filter_ingress(guest, LOOPBACK_INDEX, code)?;
     }
 
     let mut all = vec![relay_namespace, guest_namespace, relay_netlink, guest_netlink];
@@ -174,7 +248,7 @@ pub fn build(settings: &Settings, name: &str, groups: &str) -> Result<Vec<OwnedF
     Ok(all)
 }
 
-fn with_flags(index: u32, flags: LinkFlags) -> LinkMessage {
+pub fn with_flags(index: u32, flags: LinkFlags) -> LinkMessage {
     let mut link = LinkMessage::default();
     (link.header.index, link.header.flags, link.header.change_mask) = (index, flags, flags);
     link
@@ -185,7 +259,7 @@ fn veth(settings: &Settings, name: &str, relay_namespace: Fd) -> Message {
         let mut link = with_flags(index, LinkFlags::Noarp);
         link.attributes = vec![
             LinkAttribute::IfName(name.into()),
-            LinkAttribute::Address(LINK_ADDRESS.into()),
+            LinkAttribute::Address(settings.link.as_ref().and_then(|link| link.mac).unwrap_or(LINK_ADDRESS).into()),
             LinkAttribute::NumTxQueues(1),
             LinkAttribute::NumRxQueues(1),
         ];
@@ -194,7 +268,11 @@ fn veth(settings: &Settings, name: &str, relay_namespace: Fd) -> Message {
         }
         link
     };
-    let (mut guest, mut relay) = (end(settings.link_index, name), end(relay_index(settings), "guest"));
+    let (mut guest, mut relay) = (end(guest_index(settings), name), end(relay_index(settings), "guest"));
+    if let Some(link) = &settings.link {
+        guest.attributes.push(LinkAttribute::Mtu(if link.machine { u16::MAX } else { link.mtu }.into()));
+        relay.attributes.push(LinkAttribute::Mtu(u16::MAX.into()));
+    }
     relay.attributes.push(LinkAttribute::NetNsFd(relay_namespace.0));
     let peer = LinkInfo::Data(InfoData::Veth(InfoVeth::Peer(relay)));
     guest.attributes.push(LinkAttribute::LinkInfo(vec![LinkInfo::Kind(InfoKind::Veth), peer]));
@@ -209,6 +287,28 @@ fn everything_is_local(v6: bool) -> Message {
     Message::NewRoute(route)
 }
 
+const INGRESS: TcHandle = TcHandle { major: 0xffff, minor: 0 };
+
+fn ingress_queue(index: u32) -> TcMessage {
+    let mut queue = TcMessage::with_index(index.cast_signed());
+    (queue.header.handle, queue.header.parent) = (INGRESS, TcHandle::INGRESS);
+    queue.attributes.push(TcAttribute::Kind("ingress".into()));
+    queue
+}
+
+/// Takes our filter off the loopback of a namespace that outlives its link.
+pub fn leave_loopback(settings: &Settings, handles: Handles) {
+    if settings.uses_loopback() {
+        let guest = Netlink(handles[Handle::GuestNetlink]);
+        guest.drain();
+        unfilter_loopback(guest);
+    }
+}
+
+pub fn unfilter_loopback(guest: Netlink) {
+    let _ = guest.ask(Message::DelQueueDiscipline(ingress_queue(LOOPBACK_INDEX)));
+}
+
 /// Runs classic BPF on all that an interface receives, after packet sockets have seen it.
 /// It takes the place of the one before in a single step.
 pub fn filter_ingress(netlink: Netlink, index: u32, code: Vec<u8>) -> Result<(), StepError> {
@@ -216,12 +316,8 @@ pub fn filter_ingress(netlink: Netlink, index: u32, code: Vec<u8>) -> Result<(),
     const OPS: u16 = 5;
     const FLAGS: u16 = 8;
     const DIRECT_ACTION: u32 = 1;
-    let ingress = TcHandle { major: 0xffff, minor: 0 };
 
-    let mut queue = TcMessage::with_index(index.cast_signed());
-    (queue.header.handle, queue.header.parent) = (ingress, TcHandle::INGRESS);
-    queue.attributes.push(TcAttribute::Kind("ingress".into()));
-    match netlink.create_once(Message::NewQueueDiscipline(queue)) {
+    match netlink.create_once(Message::NewQueueDiscipline(ingress_queue(index))) {
         Ok(()) | Err(Errno::EXIST) => {}
         Err(errno) => return Err(Step::Filter.failed()(errno)),
     }
@@ -230,7 +326,7 @@ pub fn filter_ingress(netlink: Netlink, index: u32, code: Vec<u8>) -> Result<(),
     let options =
         [(OPS_LEN, length.to_ne_bytes().to_vec()), (OPS, code), (FLAGS, DIRECT_ACTION.to_ne_bytes().to_vec())];
     let mut filter = TcMessage::with_index(index.cast_signed());
-    (filter.header.parent, filter.header.handle) = (ingress, 1.into());
+    (filter.header.parent, filter.header.handle) = (INGRESS, 1.into());
     // Priority 1, and every protocol.
     filter.header.info = 1 << 16 | u32::from(3u16.to_be());
     filter.attributes.push(TcAttribute::Kind("bpf".into()));

@@ -15,6 +15,8 @@ pub enum Step {
     Filter,
     PacketSocket,
     Seccomp,
+    Enter,
+    Routes,
 }
 
 impl Step {
@@ -25,11 +27,13 @@ impl Step {
             Step::IdMap => "map your user id",
             Step::NetworkNamespace => "make a network namespace",
             Step::Mounts => "set up the command's mounts",
-            Step::Sysctl => "configure the command's network in /proc/sys",
-            Step::Veth => "make the command's network interface",
+            Step::Sysctl => "configure the guest's network in /proc/sys",
+            Step::Veth => "make the guest's network interface",
             Step::Filter => "attach a packet filter",
             Step::PacketSocket => "open a packet socket",
             Step::Seccomp => "install a seccomp filter",
+            Step::Enter => "enter the namespace",
+            Step::Routes => "give the guest its addresses and routes",
         }
     }
 
@@ -86,6 +90,13 @@ impl StepError {
                 "too many files are open; raise the limit with `ulimit -n`"
             }
             _ if errno == Errno::NOMEM => "the host is out of memory; free some and try again",
+            Enter => {
+                "it must be in a user namespace of yours; run weir as its owner, for podman under `podman unshare`"
+            }
+            Routes if errno == Errno::OPNOTSUPP => {
+                "the kernel lacks routing rules; use one built with CONFIG_IP_MULTIPLE_TABLES"
+            }
+            Routes if !denied => "check the address, the netmask and the gateway",
             Process => "you have too many processes; end some, or raise `ulimit -u`",
             UserNamespace if host.no_user_namespaces => {
                 "user namespaces are turned off; as root, run `sysctl -w user.max_user_namespaces=16384`"

@@ -18,7 +18,7 @@ pub struct GuestId(pub u32);
 /// A guest's descriptors, in the order in which they are handed over.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Handle {
-    /// Lines for `weir run` to print. Each end learns from it that the other has gone.
+    /// Lines for the process that brought it to print. Each end learns from it that the other has gone.
     Notices,
     UserNamespace,
     RelayNamespace,
@@ -99,7 +99,7 @@ pub struct Guest {
     pub drained: Flag,
     /// One bit for each notice that is given only once.
     pub told: Cell<u16>,
-    /// Its addresses, which are also the host's.
+    /// The host's addresses, which are also its own unless it has a layout.
     pub addresses: Table<Cell<Endpoint>, MOST_ADDRESSES>,
 }
 
@@ -112,8 +112,18 @@ impl Guest {
         self.handles.get()[handle]
     }
 
-    /// Whether an address is on the guest's loopback, as it is on the host's.
+    /// Whether an address is the host's own.
     pub fn is_local(&self, ip: IpAddr) -> bool {
         ip.is_loopback() || self.addresses.rows().any(|(_, address)| address.get().ip() == ip)
     }
+}
+
+/// What we have been told of a guest that is a machine.
+#[derive(FromBytes)]
+#[repr(C)]
+pub struct Machine {
+    /// Its forged and its malformed frames, as far as they have been counted.
+    pub dropped: [Cell<u64>; 2],
+    /// Its IPv6 address, or zeroes.
+    pub address: Cell<Endpoint>,
 }

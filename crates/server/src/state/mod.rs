@@ -9,14 +9,14 @@ mod records;
 mod scrutiny;
 mod table;
 
-pub use guest::{Guest, GuestId, Handle, Handles};
+pub use guest::{Guest, GuestId, Handle, Handles, Machine};
 pub use outlet::{Outlet, Scratch, Subject};
 pub use records::*;
 pub use scrutiny::*;
 pub use table::{Slots, Table};
 
 use crate::policy::Row;
-use netweir_flow::Flag;
+use netweir_flow::{Endpoint, Flag};
 use netweir_sys::Fd;
 use netweir_sys::epoll::Event;
 use netweir_tree::Vif;
@@ -25,7 +25,7 @@ use zerocopy::FromBytes;
 
 const MAGIC: [u8; 8] = *b"netweir\0";
 /// Covers this mapping, the policy mapping, the pool, the roster, the fixed descriptors and the shelf's messages.
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 pub const MOST_FLOWS: usize = 65536;
 pub const MOST_VIFS: usize = 32768;
@@ -71,6 +71,14 @@ pub struct State {
     pub openings: [Row<Opening>; MOST_CONVERSATIONS],
     /// By flow.
     pub annexes: [Annex; MOST_FLOWS],
+
+    // Since version 3.
+    pub forged_frames: Cell<u64>,
+    pub malformed_frames: Cell<u64>,
+    /// By guest.
+    pub machines: [Machine; MOST_GUESTS],
+    /// By conversation, if it is aliased: its peer as the host knows it.
+    pub peers: [Cell<Endpoint>; MOST_CONVERSATIONS],
 }
 
 /// What the worker is in the middle of. The kernel writes what it hands over straight
@@ -139,6 +147,12 @@ impl State {
         streams.chain(self.conversations.rows().filter(|(_, talk)| talk.is_live()).map(|(_, talk)| &talk.berth))
     }
 
+    /// A conversation's peer, as the host knows it.
+    pub fn real_peer(&self, id: u32) -> Endpoint {
+        let talk = &self.conversations[id];
+        if talk.aliased.get() { self.peers[id as usize].get() } else { talk.remote.get() }
+    }
+
     pub fn guest(&self, id: GuestId) -> &Guest {
         &self.guests[id.0]
     }
@@ -167,9 +181,12 @@ mod tests {
     #[test]
     fn version_2_keeps_its_layout() {
         let rows = [size_of::<Outlet>(), size_of::<Note>(), size_of::<Annex>(), size_of::<crate::guards::Guards>()];
-        assert_eq!(
-            (VERSION, rows, size_of::<State>(), size_of::<Policies>()),
-            (2, [48, 296, 1304, 92], 167_848_936, 130_615_904)
-        );
+        let whole = [offset_of!(State, forged_frames), size_of::<Policies>()];
+        assert_eq!((rows, whole), ([48, 296, 1304, 92], [167_848_936, 130_615_904]));
+    }
+
+    #[test]
+    fn version_3_keeps_its_layout() {
+        assert_eq!((VERSION, size_of::<Machine>(), size_of::<State>()), (3, 40, 168_154_104));
     }
 }

@@ -304,6 +304,8 @@ pub struct Conversation {
     /// For internal TCP, by direction: a FIN or a reset has passed.
     pub closed: [Flag; 2],
     pub killed: Flag,
+    /// The host knows its peer by another address or port.
+    pub aliased: Flag,
 }
 
 impl Conversation {

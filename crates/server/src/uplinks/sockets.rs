@@ -1,6 +1,7 @@
 //! The sockets uplink: ordinary host sockets, made without privilege.
 
 use crate::state::Protocol;
+use netweir_control::link::{Layout, localhost};
 use netweir_control::{Settings, Uplink};
 use netweir_flow::names::DNS_PORT;
 use netweir_sys::datagram::UDP_GRO;
@@ -27,6 +28,9 @@ pub fn unspecified(v6: bool) -> IpAddr {
 #[derive(Default)]
 pub struct Sockets {
     pins: Uplink,
+    layout: Layout,
+    /// The host's first.
+    pub resolver: Option<IpAddr>,
     link_index: u32,
     /// We may have privileges that the guest's user lacks.
     lowest_port: u32,
@@ -34,16 +38,23 @@ pub struct Sockets {
 
 impl Sockets {
     pub fn new(settings: &Settings, lowest_port: u32) -> Sockets {
-        Sockets { pins: settings.uplink.clone(), link_index: settings.link_index, lowest_port }
+        let layout = settings.layout().cloned().unwrap_or_default();
+        Sockets { pins: settings.uplink.clone(), layout, resolver: None, link_index: settings.link_index, lowest_port }
     }
 
     pub fn is_pinned(&self) -> bool {
-        self.pins.is_pinned()
+        self.pins.is_pinned() || self.layout.networks.iter().any(|it| it.source.is_some() || it.interface.is_some())
     }
 
-    /// Where traffic for `remote` really goes, if `--dns` sends it elsewhere.
+    /// Where lookups for `remote` really go, if `--dns` or a forwarder sends them elsewhere.
     pub fn redirect(&self, remote: SocketAddr) -> Option<SocketAddr> {
-        let resolver = self.pins.dns.filter(|&resolver| remote.port() == DNS_PORT && resolver != remote.ip())?;
+        let forwarded =
+            || self.layout.forwarding(remote).map(|it| it.resolver.or(self.resolver).unwrap_or(localhost(false)));
+        let resolver = self
+            .pins
+            .dns
+            .or_else(forwarded)
+            .filter(|&resolver| remote.port() == DNS_PORT && resolver != remote.ip())?;
         Some((resolver, DNS_PORT).into())
     }
 
@@ -63,10 +74,19 @@ impl Sockets {
     pub fn narrow(&self, ip: IpAddr, dual: bool) -> IpAddr {
         match self.pins.source {
             Some(source) if ip.is_unspecified() && (dual || source.is_ipv6() == ip.is_ipv6()) => source,
-            Some(_) if ip.is_unspecified() && ip.is_ipv6() => Ipv6Addr::LOCALHOST.into(),
-            Some(_) if ip.is_unspecified() => Ipv4Addr::LOCALHOST.into(),
+            Some(_) if ip.is_unspecified() => localhost(ip.is_ipv6()),
             _ => ip,
         }
+    }
+
+    /// The address that the guest's traffic leaves from.
+    pub fn source(&self, v6: bool) -> IpAddr {
+        self.layout.network(v6).and_then(|it| it.source).unwrap_or_else(|| self.narrow(unspecified(v6), false))
+    }
+
+    /// Ties a socket that the guest sends by to its layout's interface.
+    pub fn lead_out(&self, socket: Fd, v6: bool) -> Result<()> {
+        tie(socket, self.layout.network(v6).and_then(|it| it.interface.as_deref()))
     }
 
     pub fn bind(&self, socket: Fd, v6: bool, address: SocketAddr) -> Result<()> {
@@ -87,36 +107,39 @@ impl Sockets {
         setup: impl FnOnce(Fd) -> Result<()>,
     ) -> Result<Fd> {
         let prepared = if protocol == Protocol::TCP { prepare_stream(socket) } else { prepare_datagrams(socket, v6) };
-        let tied = prepared.and_then(|()| match &self.pins.interface {
-            Some(name) if !local => socket.set(libc::SOL_SOCKET, libc::SO_BINDTODEVICE, name.as_bytes()),
-            _ => Ok(()),
-        });
+        let tied = prepared.and_then(|()| tie(socket, self.pins.interface.as_deref().filter(|_| !local)));
         tied.and_then(|()| setup(socket)).map(|()| socket).inspect_err(|_| socket.close())
     }
 
     /// Ties a socket that is to be handed over to `--source` and `--interface`, and sets nothing else.
     pub fn pin(&self, socket: Fd, v6: bool, target: IpAddr) -> Result<()> {
-        if let Some(name) = &self.pins.interface {
-            socket.set(libc::SOL_SOCKET, libc::SO_BINDTODEVICE, name.as_bytes())?;
+        tie(socket, self.pins.interface.as_deref()).and_then(|()| self.leave_from_source(socket, v6, target))
+    }
+
+    fn leave_from_source(&self, socket: Fd, v6: bool, target: IpAddr) -> Result<()> {
+        let source = self.source(target.is_ipv6());
+        if source.is_unspecified() {
+            return Ok(());
         }
-        if self.pins.source.is_some() {
-            socket.enable(libc::SOL_IP, libc::IP_BIND_ADDRESS_NO_PORT)?;
-            socket.bind(self.spell(v6, (self.narrow(unspecified(target.is_ipv6()), false), 0).into()))?;
-        }
-        Ok(())
+        socket.enable(libc::SOL_IP, libc::IP_BIND_ADDRESS_NO_PORT)?;
+        socket.bind(self.spell(v6, (source, 0).into()))
     }
 
     /// A TCP socket that is ready to connect to `target`.
     pub fn outgoing(&self, blank: Fd, target: SocketAddr, local: bool) -> Result<Fd> {
-        self.prepare(blank, Protocol::TCP, target.is_ipv6(), local, |socket| {
-            if local || self.pins.source.is_none() {
-                return Ok(());
+        let v6 = target.is_ipv6();
+        self.prepare(blank, Protocol::TCP, v6, local, |socket| {
+            if local {
+                Ok(())
+            } else {
+                self.lead_out(socket, v6).and_then(|()| self.leave_from_source(socket, v6, target.ip()))
             }
-            socket.enable(libc::SOL_IP, libc::IP_BIND_ADDRESS_NO_PORT)?;
-            let source = self.narrow(unspecified(target.is_ipv6()), false);
-            socket.bind(self.spell(target.is_ipv6(), (source, 0).into()))
         })
     }
+}
+
+fn tie(socket: Fd, interface: Option<&str>) -> Result<()> {
+    interface.map_or(Ok(()), |name| socket.set(libc::SOL_SOCKET, libc::SO_BINDTODEVICE, name.as_bytes()))
 }
 
 /// The type and protocol of the host socket that carries a protocol.

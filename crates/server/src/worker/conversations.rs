@@ -23,6 +23,8 @@ pub struct Conversations {
     slots: Slots,
     /// By port and peer.
     index: FxHashMap<(u32, Endpoint), u32>,
+    /// The aliased ones again, by the peer as the host knows it.
+    real: FxHashMap<(u32, Endpoint), u32>,
     by_port: FxHashMap<u32, FxHashSet<u32>>,
     internal: FxHashMap<Key, u32>,
     templates: FxHashMap<u32, Template>,
@@ -39,6 +41,7 @@ impl Conversations {
         let mut all = Conversations {
             slots: Slots::scan(&state.conversations, Conversation::is_live),
             index: FxHashMap::default(),
+            real: FxHashMap::default(),
             by_port: FxHashMap::default(),
             internal: FxHashMap::default(),
             templates: FxHashMap::default(),
@@ -46,17 +49,21 @@ impl Conversations {
             last_up: None,
             hand: 0,
         };
-        state.conversations.rows().filter(|(_, talk)| talk.is_live()).for_each(|(id, talk)| all.insert(id, talk));
+        state.conversations.rows().filter(|(_, talk)| talk.is_live()).for_each(|(id, _)| all.insert(state, id));
         all
     }
 
-    fn insert(&mut self, id: u32, talk: &Conversation) {
+    fn insert(&mut self, state: &State, id: u32) {
+        let talk = &state.conversations[id];
         *self.counts.entry(talk.guest_id()).or_default() += 1;
         if talk.internal.get() {
             self.internal.insert(key_of(talk), id);
             return;
         }
         self.index.insert((talk.port.get(), talk.remote.get()), id);
+        if talk.aliased.get() {
+            self.real.insert((talk.port.get(), state.real_peer(id)), id);
+        }
         self.by_port.entry(talk.port.get()).or_default().insert(id);
     }
 
@@ -68,7 +75,12 @@ impl Conversations {
         self.internal.iter().filter(move |(key, _)| key.0 == guest).map(|(_, &id)| id)
     }
 
-    pub fn find(&self, port: u32, remote: Endpoint) -> Option<u32> {
+    /// By the peer as the host knows it.
+    pub fn find_real(&self, port: u32, peer: Endpoint) -> Option<u32> {
+        self.real.get(&(port, peer)).copied().or_else(|| self.find(port, peer))
+    }
+
+    fn find(&self, port: u32, remote: Endpoint) -> Option<u32> {
         self.index.get(&(port, remote)).copied()
     }
 }
@@ -86,8 +98,10 @@ impl Worker {
         let id = match self.ports.numbered(whose, protocol, guest.port()).iter().find_map(on) {
             Some(id) => id,
             None => {
-                let port = self.port_for(whose, protocol, guest, remote, local)?;
-                self.add_conversation(key, Some(port), local, false)?
+                let nowhere = if local { Errno::CONNREFUSED } else { Errno::NETUNREACH };
+                let real = self.outside(whose, protocol, remote, local).ok_or(nowhere)?;
+                let port = self.port_for(whose, protocol, guest, real, self.state.guest(whose).is_local(real.ip()))?;
+                self.add_conversation(key, Some((port, real)), local, false)?
             }
         };
         if !self.state.conversations[id].inbound.get() {
@@ -97,9 +111,9 @@ impl Worker {
         Ok(self.touch(id))
     }
 
-    /// For a datagram from `remote` that asked for the host's address `asked`.
-    pub(super) fn conversation_down(&mut self, port: u32, remote: Endpoint, asked: std::net::IpAddr) -> Result<u32> {
-        let id = match self.conversations.find(port, remote) {
+    /// For a datagram from `peer` that asked for the host's address `asked`.
+    pub(super) fn conversation_down(&mut self, port: u32, peer: Endpoint, asked: std::net::IpAddr) -> Result<u32> {
+        let id = match self.conversations.find_real(port, peer) {
             Some(id) if !self.state.conversations[id].inbound.get() => id,
             Some(id) => {
                 self.readdress(id, self.guest_address(port, asked));
@@ -107,13 +121,13 @@ impl Worker {
             }
             None => {
                 let (whose, protocol) = (self.state.ports[port].guest_id.get(), self.state.ports[port].protocol.get());
-                let local = self.state.guest(whose).is_local(remote.ip());
-                self.add_conversation(
-                    (whose, protocol, self.guest_address(port, asked), remote),
-                    Some(port),
-                    local,
-                    true,
-                )?
+                let (own, near) = (self.guest_address(port, asked), !self.state.ports[port].origin.get().is_mapping());
+                let (remote, local) = self.present(whose, own.ip(), peer, near);
+                // Two peers that look alike to the guest cannot both be answered.
+                if self.conversations.find(port, remote).is_some() {
+                    return Err(Errno::ADDRINUSE);
+                }
+                self.add_conversation((whose, protocol, own, remote), Some((port, peer)), local, true)?
             }
         };
         self.state.conversations[id].asked.set(Endpoint::new(asked, 0));
@@ -140,7 +154,8 @@ impl Worker {
         self.add_conversation(key, None, local, inbound).map(|id| self.touch(id))
     }
 
-    fn add_conversation(&mut self, key: Key, port: Option<u32>, local: bool, inbound: bool) -> Result<u32> {
+    /// `port` comes with the peer as the host knows it.
+    fn add_conversation(&mut self, key: Key, port: Option<(u32, Endpoint)>, local: bool, inbound: bool) -> Result<u32> {
         let (table, (whose, protocol, guest, remote)) = (&self.state.conversations, key);
         let id = self.conversations.slots.take(table).or_else(|| {
             self.evict();
@@ -150,7 +165,9 @@ impl Worker {
         let talk = &table[id];
         self.moor(&talk.berth, whose, remote);
         talk.bytes.iter().for_each(|bytes| bytes.set(0));
-        talk.port.set(port.unwrap_or(0));
+        talk.port.set(port.map_or(0, |(port, _)| port));
+        let alias = port.map(|(_, real)| real).filter(|&real| real != remote);
+        talk.aliased.set(alias.inspect(|&real| self.state.peers[id as usize].set(real)).is_some());
         talk.protocol.set(protocol);
         talk.guest.set(guest);
         talk.remote.set(remote);
@@ -160,7 +177,7 @@ impl Worker {
         talk.internal.set(port.is_none());
         talk.closed.iter().chain([&talk.unsegmented, &talk.killed]).for_each(|flag| flag.set(false));
         commit(&talk.live, 1);
-        self.conversations.insert(id, talk);
+        self.conversations.insert(self.state, id);
         Ok(id)
     }
 
@@ -202,6 +219,10 @@ impl Worker {
             all.internal.remove(&key_of(talk));
         } else {
             all.index.remove(&(talk.port.get(), talk.remote.get()));
+            let real = (talk.port.get(), self.state.real_peer(id));
+            if all.real.get(&real) == Some(&id) {
+                all.real.remove(&real);
+            }
             all.by_port.get_mut(&talk.port.get()).map(|ids| ids.remove(&id));
         }
         all.counts.entry(talk.guest_id()).and_modify(|count| *count -= 1);
@@ -229,7 +250,11 @@ impl Worker {
     pub(super) fn template(&mut self, id: u32) -> Template {
         let talk = &self.state.conversations[id];
         let (guest, remote) = (talk.guest.get(), talk.remote.get());
-        let make = || Template::new(talk.device(), &Ip::new(remote.ip(), guest.ip(), UDP), remote.port(), guest.port());
+        let mac = self.mac(talk.guest_id(), talk.device());
+        let make = || {
+            Template::new(talk.device(), &Ip::new(remote.ip(), guest.ip(), UDP), remote.port(), guest.port())
+                .addressed_to(mac)
+        };
         if self.remedies.template { *self.conversations.templates.entry(id).or_insert_with(make) } else { make() }
     }
 }

@@ -9,7 +9,7 @@ use netweir_flow::runs::{self, Datagram};
 use netweir_sys::datagram::{Envelope, Outbox, Received};
 use netweir_sys::epoll;
 use netweir_tree::Direction;
-use netweir_wire::{DEFAULT_TTL, Ip, Packet, UDP, UDP_HEADER, build, icmp};
+use netweir_wire::{DEFAULT_TTL, Device, Ip, Packet, UDP, UDP_HEADER, build, icmp};
 
 impl Worker {
     pub(super) fn read_datagrams(&mut self, id: u32, flags: u32) {
@@ -37,7 +37,7 @@ impl Worker {
             if !self.remedies.cache || last.is_none_or(|(known, _)| known != ends) {
                 // Only those that the guest asked may answer a ping or a redirected lookup.
                 let open_to_all = port.protocol.get() == Protocol::UDP && port.origin.get() != Origin::DNS_MAPPING;
-                let welcome = self.conversations.find(id, remote).is_some()
+                let welcome = self.conversations.find_real(id, remote).is_some()
                     || (open_to_all && ends.1.is_ipv6() == remote.is_v6());
                 last =
                     welcome.then(|| self.conversation_down(id, remote, ends.1).ok()).flatten().map(|talk| (ends, talk));
@@ -47,7 +47,7 @@ impl Worker {
             let talk = &self.state.conversations[conversation];
             for data in runs::segments(data, message.segment) {
                 // Only an answer to the guest's own query teaches a name, and only as it came: a guest can divert it later.
-                if remote.port() == DNS_PORT && !talk.inbound.get() {
+                if talk.remote.get().port() == DNS_PORT && !talk.inbound.get() {
                     self.overhear(Tag::of(&talk.berth), data);
                 }
 
@@ -58,7 +58,7 @@ impl Worker {
         self.inbox = inbox;
     }
 
-    /// The peer as the guest knows it.
+    /// Who sent it; for a redirected lookup, whom the guest asked.
     fn peer(&self, port: &Port, message: &Received) -> Option<Endpoint> {
         let peer = Endpoint::from(message.peer?);
         match port.origin.get() {
@@ -73,7 +73,7 @@ impl Worker {
     fn relay_error(&mut self, id: u32, message: &Received) -> Option<()> {
         let port = &self.state.ports[id];
         let (error, remote) = (message.error?, self.peer(port, message)?);
-        let talk = &self.state.conversations[self.conversations.find(id, remote)?];
+        let talk = &self.state.conversations[self.conversations.find_real(id, remote)?];
         let guest = talk.guest.get();
         if port.raw.get() && icmp::request_id(icmp::protocol_for(remote.ip()), message.data) != Some(guest.port()) {
             return None;
@@ -88,7 +88,7 @@ impl Worker {
             relayed,
             error.sender,
             port.protocol.get(),
-            (guest, remote),
+            (guest, talk.remote.get()),
             message.data,
         );
         Some(())
@@ -96,11 +96,12 @@ impl Worker {
 
     pub(super) fn send_down(&mut self, guest: GuestId, datagrams: &[Datagram<&[u8]>]) {
         let (talks, remedies) = (&self.state.conversations, self.remedies);
+        let mtus = [Device::Link, Device::Loopback].map(|device| self.mtu(guest, device));
         // What fits a frame as it is can be sent from where it lies, behind a template.
         let route = |datagram: &Datagram<&[u8]>| {
             let talk = &talks[datagram.conversation];
             let size = datagram.data.len() + UDP_HEADER + if talk.remote.get().is_v6() { 40 } else { 20 };
-            (talk.device(), talk.protocol.get() == Protocol::UDP && size <= talk.device().mtu())
+            (talk.device(), talk.protocol.get() == Protocol::UDP && size <= mtus[talk.device() as usize])
         };
         for group in datagrams.chunk_by(|one, other| remedies.batch && route(one) == route(other)) {
             let (device, in_place) = route(&group[0]);
@@ -145,12 +146,7 @@ impl Worker {
         };
         self.meter.copied(2 * message.len());
         let ip = Ip { source: remote.ip(), destination: guest.ip(), protocol, ttl: datagram.ttl, tos: datagram.tos };
-        self.inject(
-            self.state.guest(talk.guest_id()).fd(Handle::datagrams(talk.device())),
-            talk.device(),
-            &ip,
-            message,
-        );
+        self.inject(talk.guest_id(), Handle::datagrams(talk.device()), talk.device(), &ip, message);
     }
 }
 

@@ -38,7 +38,8 @@ impl Worker {
         let socket = self.state.guest(whose).fd(Handle::datagrams(device));
         let count = self.meter.within(Layer::Guest, || inbox.receive(socket, most, 0)).unwrap_or(0);
         let mut datagrams = Vec::with_capacity(count);
-        for bytes in (0..count).map(|index| inbox.data(index)) {
+        let is_cut_off = self.state.guest(whose).gone.get() && self.guests[whose].settings.link.is_some();
+        for bytes in (0..if is_cut_off { 0 } else { count }).map(|index| inbox.data(index)) {
             self.meter.frames(1, bytes.len());
             let Some(Frame { packet, segment }) = Frame::parse(bytes) else { continue };
             let neighbourly = device == Device::Link && neighbours::contains(packet.ip.destination);
@@ -98,9 +99,7 @@ impl Worker {
             }
             (Device::Loopback, Some(udp)) => self.guests[whose].refusals.saw(ip, &udp, segment),
             (Device::Loopback, None) => {
-                let quoted = icmp::refused(packet).filter(|quoted| {
-                    quoted.ip.protocol == UDP && self.state.guest(whose).is_local(quoted.ip.destination)
-                });
+                let quoted = icmp::refused(packet).filter(|quoted| quoted.ip.protocol == UDP);
                 if let Some(seen) = quoted.and_then(|quoted| {
                     self.guests[whose].refusals.refused(&quoted.ip, &Udp::parse(&quoted.ip, quoted.payload)?)
                 }) {
@@ -137,6 +136,11 @@ impl Worker {
                 tos: ip.tos,
                 data,
             })),
+            // The guest's own kernel has refused it, and that stands.
+            Err(Errno::CONNREFUSED) => {
+                let refusal = icmp::Error::unreachable(icmp::Unreachable::Port, ends.1.ip());
+                self.report_error((self.tag(whose), device), refusal, ends.1.ip(), protocol, ends, data);
+            }
             Err(errno) => {
                 self.tree[Direction::Up].count_drops(self.guests[whose].terms.vif, 1);
                 self.report_failure((self.tag(whose), device), errno, protocol, ends, data);
@@ -177,7 +181,7 @@ impl Worker {
         for run in runs {
             let talk = &self.state.conversations[run[0].conversation];
             let port = &self.state.ports[talk.port.get()];
-            let (v6, remote) = (port.v6.get(), talk.remote.get().address());
+            let (v6, remote) = (port.v6.get(), self.state.real_peer(run[0].conversation).address());
             let uplink = &self.guests[talk.guest_id()].uplink;
             let to = uplink
                 .redirect(remote)
@@ -259,9 +263,13 @@ impl Worker {
             Protocol::UDP => (UDP, build::udp(guest.port(), remote.port(), data)),
             _ => (icmp::protocol_for(guest.ip()), icmp::with_id(data, guest.port())),
         };
+        // An error that the host itself raised comes from an address that may be the guest's too.
+        let (sender, device) = match (self.state.guest(tag.guest).is_local(sender), self.layout(tag.guest)) {
+            (true, None) if sender.is_ipv4() == guest.ip().is_ipv4() => (sender, Device::Loopback),
+            (true, _) => (remote.ip(), device),
+            (false, _) => (sender, device),
+        };
         let (ip, message) = error.about(sender, &Ip::new(guest.ip(), remote.ip(), number), &original);
-        // An error that the host itself raised comes from an address that is the guest's too.
-        let device = if self.state.guest(tag.guest).is_local(ip.source) { Device::Loopback } else { device };
         self.send_to_guest(tag, device, &ip, message);
     }
 }

@@ -29,6 +29,10 @@ impl Worker {
             let Some(frame) = Frame::parse(bytes) else { continue };
             match (tap, Segment::parse(&frame.packet.ip, frame.packet.payload)) {
                 (Tap::Loopback, segment) => self.loopback_frame(guest, bytes, &frame, segment),
+                (_, Some(segment)) if segment.syn => {
+                    let small = cut::with_small_segments(Device::Link, &frame);
+                    self.link_segment(guest, tap, small.as_deref().unwrap_or(bytes), &segment)
+                }
                 (_, Some(segment)) => self.link_segment(guest, tap, bytes, &segment),
                 (_, None) => {}
             }
@@ -55,8 +59,8 @@ impl Worker {
     fn loopback_frame(&mut self, guest: GuestId, bytes: &[u8], frame: &Frame, segment: Option<Segment>) {
         let Some(segment) = segment else { return self.internal_frame(guest, bytes, frame, None) };
         let (from, to): (Endpoint, Endpoint) = (segment.source.into(), segment.destination.into());
-        let small = cut::with_small_segments(frame);
-        let (bytes, opening) = (small.as_deref().unwrap_or(bytes), segment.syn && !segment.ack);
+        let small = segment.syn.then(|| cut::with_small_segments(Device::Loopback, frame)).flatten();
+        let (bytes, opening) = (small.as_deref().unwrap_or(bytes), segment.opens());
         // The guest's SYN must stay unmarked, so that its kernel's refusal comes to us.
         let up = self.flows.find(guest, from, to).filter(|_| !opening).map(|id| (id, Direction::Up));
         let ours = up.or_else(|| self.flows.find(guest, to, from).map(|id| (id, Direction::Down)));
@@ -94,9 +98,8 @@ impl Worker {
             self.impair_segment(leg, exit, piece);
         }
         // A client from outside would otherwise wait for a guest that never hears of it.
-        let opening = frame
-            .and_then(|frame| Segment::parse(&frame.packet.ip, frame.packet.payload))
-            .filter(|syn| syn.syn && !syn.ack);
+        let opening =
+            frame.and_then(|frame| Segment::parse(&frame.packet.ip, frame.packet.payload)).filter(|syn| syn.opens());
         if let (Some(syn), [Gate::Filtered(_)], Direction::Down) = (opening, &gates[..], leg.direction)
             && let Some(id) = self.flows.find(leg.tag.guest, syn.destination.into(), syn.source.into())
         {
@@ -135,10 +138,13 @@ impl Worker {
 
     /// Sends a frame that was taken aside, so that the filters let it through.
     pub(super) fn pass_on(&mut self, guest: GuestId, exit: Handle, frame: &[u8]) {
-        const SOURCE: usize = OFFLOAD_HEADER + 6;
-        let (Some(before), Some(after)) = (frame.get(..SOURCE), frame.get(SOURCE + 6..)) else { return };
+        let Some((offload, [a, b, c, d, e, f, _, _, _, _, _, _, rest @ ..])) = frame.split_at_checked(OFFLOAD_HEADER)
+        else {
+            return;
+        };
+        let to = self.mac(guest, device_of(exit)).unwrap_or([*a, *b, *c, *d, *e, *f]);
         let (mut outbox, socket) = (Outbox::default(), self.state.guest(guest).fd(exit));
-        outbox.push(&Envelope::default(), [before, &PASSED_ADDRESS, after]);
+        outbox.push(&Envelope::default(), [offload, &to, &PASSED_ADDRESS, rest]);
         self.meter.frames(1, frame.len());
         self.meter.within(Layer::Guest, || outbox.send(socket, |_, _| {}));
     }

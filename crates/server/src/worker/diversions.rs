@@ -48,7 +48,7 @@ fn key_of(label: [u8; 6], packet: &Packet) -> Option<(Key, Endpoint)> {
     let segment = Segment::parse(&packet.ip, packet.payload);
     let (protocol, from, to) = ends(packet, segment)?;
     let free = protocol != Protocol::TCP && label[1] == Direction::Up as u8;
-    let opening = segment.is_some_and(|segment| segment.syn && !segment.ack);
+    let opening = segment.is_some_and(|segment| segment.opens());
     Some(((label, opening, protocol, from, if free { Endpoint::default() } else { to }), to))
 }
 
@@ -118,7 +118,10 @@ impl Worker {
                     (None, Protocol::UDP) => Udp::parse(&packet.ip, packet.payload).filter(Udp::is_whole)?.data,
                     (None, _) => packet.payload,
                 };
-                let local = self.state.guest(tag.guest).is_local(to.ip());
+                let local = match self.layout(tag.guest) {
+                    Some(_) => to.ip().is_loopback(),
+                    None => self.state.guest(tag.guest).is_local(to.ip()),
+                };
                 let conversation = match known {
                     Some(talk) if direction == Direction::Down || talk.remote.get() == to => id,
                     _ if direction == Direction::Down || protocol == Protocol::TCP || whole.is_some() => return None,

@@ -8,6 +8,7 @@ use crate::uplinks::{set_first_window, unspecified};
 use netweir_flow::commit;
 use netweir_flow::stream::Side;
 use netweir_sys::{Errno, Fd, Result, epoll};
+use netweir_wire::{Ip, TCP, cut};
 use rustc_hash::FxHashMap;
 use std::net::SocketAddr;
 
@@ -45,7 +46,11 @@ impl Worker {
         if door.buffer.replace(buffer) != buffer {
             set_first_window(door.socket.get(), buffer);
         }
-        self.replay(whose, guest.ip(), remote.ip(), flow.held());
+        let mut syn = flow.held();
+        if self.is_impaired(flow) {
+            cut::ask_for_small_segments(&Ip::new(guest.ip(), remote.ip(), TCP), &mut syn);
+        }
+        self.replay(whose, guest.ip(), remote.ip(), syn);
         // As a rule the handshake is over by the time that the send returns.
         self.accept_at_door(at);
     }

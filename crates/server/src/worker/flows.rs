@@ -212,7 +212,9 @@ impl Worker {
                 Phase::OPEN if up.is_over() && !flow.watched.get() && self.unshelve(id) => {
                     // A socket that the guest closed, not just shut, times out in silence.
                     let socket = flow.socket(Side::Guest);
-                    let _ = socket.set(libc::SOL_TCP, libc::TCP_KEEPIDLE, &HALF_CLOSED_PROBE_SECONDS);
+                    for option in [libc::TCP_KEEPIDLE, libc::TCP_KEEPINTVL] {
+                        let _ = socket.set(libc::SOL_TCP, option, &HALF_CLOSED_PROBE_SECONDS);
+                    }
                     let _ = socket.enable(libc::SOL_SOCKET, libc::SO_KEEPALIVE);
                     flow.watched.set(true);
                 }

@@ -136,9 +136,15 @@ impl Worker {
         record.drained.set(false);
         record.told.set(0);
         record.addresses.truncate(0);
+        let machine = &self.state.machines[guest.0 as usize];
+        if served.settings.link.is_some() {
+            machine.address.take();
+            machine.dropped.iter().for_each(|count| count.set(0));
+        }
         commit(&record.serial, served.terms.serial);
         self.guests[guest] = served;
         self.guests.present.push(guest);
+        self.guests[guest].uplink.resolver = self.watch.resolution.resolvers.first().copied();
         self.watch_guest(guest);
         Ok(())
     }
@@ -202,13 +208,16 @@ impl Worker {
         false
     }
 
-    /// Its last process has ended. What it wrote still leaves.
+    /// Its last process has ended, or the one that attached it. What it wrote still leaves.
     pub(super) fn see_guest_off(&mut self, guest: GuestId) {
         self.read_waiting_frames(guest);
         for (id, port) in self.state.ports.rows() {
             if port.is_live() && port.guest_id.get() == guest {
                 self.retire(id);
             }
+        }
+        if self.guests[guest].settings.link.is_some() {
+            self.cut_connections(guest);
         }
         if !self.state.guest(guest).gone.get() {
             self.state.guest(guest).gone.set(true);

@@ -3,6 +3,7 @@
 
 use super::Worker;
 use super::token::Token;
+use crate::guests::{guest_index, relay_index};
 use crate::state::{Flow, HostKey, Layer, Protocol};
 use crate::uplinks::set_first_window;
 use netweir_flow::stream::Side;
@@ -41,10 +42,13 @@ impl Worker {
         let client = Endpoint::from(client);
         let guest = socket.local_address().ok().map(|asked| self.guest_address(port, Endpoint::from(asked).ip()));
         let whose = self.state.ports[port].guest_id.get();
-        let guest = guest.filter(|&guest| self.within_quota(whose, HostKey::new(Protocol::TCP, guest, client, true)));
         let id = guest.and_then(|guest| {
-            let local = self.state.guest(whose).is_local(client.ip()) || client.ip() == guest.ip();
-            self.new_flow(whose, guest, client, local, true)
+            let (client, local) = self.present(whose, guest.ip(), client, true);
+            // A machine that has shown no IPv6 address would not even refuse.
+            let silent = self.guests[whose].settings.is_a_machine() && self.machine_address(whose).is_none();
+            let (guest, client) = self.over_ipv4(whose, guest, client).filter(|_| silent).unwrap_or((guest, client));
+            self.within_quota(whose, HostKey::new(Protocol::TCP, guest, client, true))
+                .then(|| self.new_flow(whose, guest, client, local || client.ip() == guest.ip(), true))?
         });
         if let Some(id) = id {
             self.state.flows[id].sockets[Side::Host as usize].set(socket);
@@ -103,7 +107,7 @@ impl Worker {
         let mut address = endpoint.address();
         if let SocketAddr::V6(v6) = &mut address {
             let settings = &self.guests[flow.guest_id()].settings;
-            v6.set_scope_id(if flow.local.get() { settings.link_index } else { crate::guests::relay_index(settings) });
+            v6.set_scope_id(if flow.local.get() { guest_index(settings) } else { relay_index(settings) });
         }
         address
     }
@@ -119,6 +123,20 @@ impl Worker {
     }
 
     pub(super) fn give_up_dialing(&mut self, id: u32) {
-        if self.state.flows[id].inbound.get() { self.reset(id) } else { self.refuse(id, Errno::CONNREFUSED) }
+        let flow = &self.state.flows[id];
+        if !flow.inbound.get() {
+            return self.refuse(id, Errno::CONNREFUSED);
+        }
+        let Some((guest, client)) = self.over_ipv4(flow.guest_id(), flow.guest.get(), flow.remote.get()) else {
+            return self.reset(id);
+        };
+        let refused = flow.socket(Side::Guest);
+        commit(&flow.sockets[Side::Guest as usize], Fd::NONE);
+        refused.close();
+        self.unindex_flow(id);
+        flow.remote.set(client);
+        commit(&flow.guest, guest);
+        self.index_flow(id);
+        self.dial(id);
     }
 }

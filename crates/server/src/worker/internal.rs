@@ -34,7 +34,7 @@ impl Worker {
         let Some((protocol, from, to)) = ends(&frame.packet, segment) else {
             return self.pass_on(guest, Handle::LoopbackTap, bytes);
         };
-        let opening = segment.is_none_or(|segment| segment.syn && !segment.ack);
+        let opening = segment.is_none_or(|segment| segment.opens());
         let find = |client, server| self.conversations.find_internal((guest, protocol, client, server));
         let known = find(from, to).map(|id| (id, Direction::Up)).or(find(to, from).map(|id| (id, Direction::Down)));
         let (id, direction) = match known {

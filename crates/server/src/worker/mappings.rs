@@ -15,6 +15,9 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 /// A UDP mapping lasts as long as the guest's socket. We look for that this long after its last use.
 const GRACE: u64 = 2 * SECOND;
+/// For a socket that we may not see: one in a machine, or behind a container's bridge.
+const UNSEEN_LIFETIME: u64 = 180 * SECOND;
+const UNSEEN_LOOKUP_LIFETIME: u64 = 30 * SECOND;
 /// Ping sockets are not listed anywhere, so their mappings time out.
 const PING_LIFETIME: u64 = 30 * SECOND;
 
@@ -72,15 +75,18 @@ impl Worker {
         let v6 = target.is_v6();
         let local = origin == Origin::LOCAL_MAPPING || (origin == Origin::DNS_MAPPING && target.ip().is_loopback());
         let blank = self.host_blank(whose, protocol, v6);
-        let Served { uplink, terms, .. } = &self.guests[whose];
+        let Served { uplink, terms, settings, .. } = &self.guests[whose];
         let ip = match origin {
-            Origin::LOCAL_MAPPING => guest.ip(),
+            Origin::LOCAL_MAPPING if settings.layout().is_none() => guest.ip(),
             _ if local => target.ip(),
-            _ => uplink.narrow(unspecified(v6), false),
+            _ => uplink.source(v6),
         };
         let setup = |socket: Fd| {
             if v6 && protocol == Protocol::UDP {
                 socket.enable(libc::SOL_IPV6, libc::IPV6_V6ONLY)?;
+            }
+            if !local {
+                uplink.lead_out(socket, v6)?;
             }
             // The guest's own port number, if the host has it free.
             let bind = |port| uplink.bind(socket, v6, (ip, port).into());
@@ -103,7 +109,11 @@ impl Worker {
         };
         self.sweep_mappings_soon();
         let host = if origin == Origin::DNS_MAPPING { remote } else { Endpoint::new(ip, 0) };
-        let guest = Endpoint::new(unspecified(guest.is_v6()), guest.port());
+        // With a layout, the address that a new peer asks for does not tell the guest's.
+        let laid_out = self.layout(whose).is_some();
+        let guest = if laid_out { guest } else { Endpoint::new(unspecified(guest.is_v6()), guest.port()) };
+        // The controller looks whether the host has another resolver.
+        self.news |= laid_out && origin == Origin::DNS_MAPPING;
         self.add_port(NewPort { whose, origin, protocol, socket, guest, host, v6, raw, owner: None })
     }
 
@@ -126,12 +136,13 @@ impl Worker {
             if !ping && open.contains(&port.guest.get().port()) {
                 continue;
             }
-            let wait = if pressed == Some(whose) {
-                1
-            } else if ping {
-                PING_LIFETIME
-            } else {
-                GRACE / 2
+            let wait = match (pressed == Some(whose), self.guests[whose].settings.link.is_some()) {
+                (true, false) => 1,
+                (true, true) => GRACE,
+                _ if ping => PING_LIFETIME,
+                (_, true) if port.origin.get() == Origin::DNS_MAPPING => UNSEEN_LOOKUP_LIFETIME,
+                (_, true) => UNSEEN_LIFETIME,
+                (_, false) => GRACE / 2,
             };
             // One used in this turn may have datagrams in the batch at hand.
             if self.now < port.last_used.get() + wait || self.has_backlog(id) {

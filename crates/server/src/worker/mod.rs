@@ -3,7 +3,8 @@
 //! It may die at any instruction. What must survive is in [`State`] or the kernel; every
 //! field of [`Worker`] is a cache that `recovery` builds again.
 
-mod confinement;
+mod aliases;
+mod attached;
 mod conversations;
 mod datagrams_down;
 mod datagrams_up;
@@ -50,12 +51,12 @@ mod tunnels;
 mod twins;
 mod watch;
 
-use crate::fixed;
 use crate::guards::Store;
 use crate::keeper::Shared;
 use crate::policy::Policies;
 use crate::roster::Roster;
 use crate::state::{GuestId, Handle, Layer, State};
+use crate::{confinement, fixed};
 use netweir_control::{Remedy, ServerSettings};
 use netweir_flow::commit;
 use netweir_sys::datagram::Inbox;
@@ -64,8 +65,6 @@ use netweir_tree::{Direction, Scheduler};
 use netweir_wire::{Device, Ip, build};
 use token::Token;
 use watch::Tag;
-
-pub use confinement::has_landlock;
 
 const EPOLL: Epoll = Epoll(fixed::EPOLL);
 
@@ -135,7 +134,7 @@ struct Worker {
 
 pub fn run(shared: Shared) -> Result<(), String> {
     let mut worker = Worker::new(shared, fixed::settings()?, Store::open()?);
-    confinement::enter()?;
+    confinement::enter(&confinement::WORKER)?;
     worker.recover();
     worker.serve();
     Ok(())
@@ -236,11 +235,21 @@ impl Worker {
         }
     }
 
+    /// The largest packet that we make for a guest.
+    fn mtu(&self, guest: GuestId, device: Device) -> usize {
+        let link = self.guests[guest].settings.link.as_ref().filter(|_| device == Device::Link);
+        link.map_or(device.mtu(), |link| device.mtu().min(link.mtu.into()))
+    }
+
     /// Sends one TCP, UDP or ICMP message on a packet socket.
-    fn inject(&mut self, socket: netweir_sys::Fd, device: Device, ip: &Ip, message: Vec<u8>) {
+    fn inject(&mut self, guest: GuestId, exit: Handle, device: Device, ip: &Ip, message: Vec<u8>) {
+        let socket = self.state.guest(guest).fd(exit);
         self.fragment_id = self.fragment_id.wrapping_add(1);
         self.meter.enter(Layer::Guest);
-        for frame in build::frames(device, ip, message, self.fragment_id) {
+        for mut frame in build::frames_within(self.mtu(guest, device), device, ip, message, self.fragment_id) {
+            if let Some(mac) = self.mac(guest, device) {
+                build::readdress(&mut frame, mac);
+            }
             let _ = socket.send(&frame, libc::MSG_DONTWAIT);
             self.meter.frames(1, frame.len());
         }
@@ -251,7 +260,7 @@ impl Worker {
     fn send_to_guest(&mut self, tag: Tag, device: Device, ip: &Ip, message: Vec<u8>) {
         let (tag, device) = self.addressee(tag, device, ip.destination);
         self.capture_down(tag, || build::whole(ip, message.clone()));
-        self.inject(self.state.guest(tag.guest).fd(Handle::datagrams(device)), device, ip, message);
+        self.inject(tag.guest, Handle::datagrams(device), device, ip, message);
     }
 
     fn tell(&self, guest: GuestId, message: &str) {

@@ -84,7 +84,7 @@ impl Worker {
         let segment = Segment::parse(&frame.packet.ip, frame.packet.payload);
         let Some((protocol, from, to)) = ends(&frame.packet, segment) else { return };
         let key = if direction == Direction::Up { (guest, protocol, from, to) } else { (guest, protocol, to, from) };
-        let opening = segment.is_some_and(|segment| segment.syn && !segment.ack);
+        let opening = segment.is_some_and(|segment| segment.opens());
         let id = match self.conversations.find_internal(key) {
             Some(id) if !(opening && self.state.conversations[id].is_closed() && !self.is_waiting(id)) => {
                 self.touch(id)
@@ -114,8 +114,13 @@ impl Worker {
                     .for_each(|other| self.cross(other, Direction::Down, bytes)),
                 (_, None) => self.pass_on(talk.guest_id(), Handle::LinkDatagrams, bytes),
                 (_, Some(Frame { packet, .. })) => {
-                    let socket = self.state.guest(talk.guest_id()).fd(Handle::LinkDatagrams);
-                    self.inject(socket, Device::Link, &packet.ip, packet.payload.to_vec());
+                    self.inject(
+                        talk.guest_id(),
+                        Handle::LinkDatagrams,
+                        Device::Link,
+                        &packet.ip,
+                        packet.payload.to_vec(),
+                    );
                 }
             }
         }

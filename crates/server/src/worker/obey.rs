@@ -85,7 +85,9 @@ impl Worker {
             Order::Bind(socket) => return self.bind(socket, number),
             Order::Listen(socket) => self.listen(socket, number)?,
             Order::Release { inode } => self.release(inode),
-            Order::Publish { guest, protocol, host, port } => self.publish(guest, protocol.into(), host, port)?,
+            Order::Publish { guest, protocol, host, to } => self.publish(guest, protocol.into(), host, to.into())?,
+            Order::Unpublish { guest, protocol, host, port } => self.unpublish(guest, protocol.into(), host, port),
+            Order::Machine(guest, news) => self.hear_of_machine(guest, news),
             Order::Addresses(guest, ref addresses) => {
                 let table = &self.state.guest(guest).addresses;
                 table.truncate(0);

@@ -11,7 +11,7 @@ use crate::state::{Flow, GuestId, HostKey, Layer, Phase, Protocol};
 use netweir_flow::stream::Side;
 use netweir_flow::{Endpoint, commit};
 use netweir_sys::{Errno, Fd, Result, epoll};
-use netweir_tree::{Block, MILLISECOND};
+use netweir_tree::{Block, Direction, MILLISECOND};
 use netweir_wire::icmp::{self, Unreachable};
 use netweir_wire::{Device, Ip, Segment, TCP, build};
 
@@ -33,10 +33,14 @@ pub fn unreachable(errno: Errno) -> Option<Unreachable> {
 
 impl Worker {
     pub(super) fn link_syn(&mut self, whose: GuestId, syn: &Segment, tos: u8) {
-        let ends = (syn.source.into(), syn.destination.into());
+        let ends: (Endpoint, Endpoint) = (syn.source.into(), syn.destination.into());
         // A guest with raw sockets can write any address into a frame.
-        if !self.is_forged(syn.source.ip(), syn.destination.ip()) {
+        if self.is_forged(syn.source.ip(), syn.destination.ip()) {
+            self.tree[Direction::Up].count_drops(self.guests[whose].terms.vif, 1);
+        } else if self.outside(whose, Protocol::TCP, ends.1, false).is_some() {
             self.connect(whose, ends, syn.sequence, Device::Link, syn.header, tos);
+        } else {
+            self.send_refusal(self.tag(whose), Device::Link, ends.0, ends.1, syn.sequence);
         }
     }
 
@@ -48,8 +52,8 @@ impl Worker {
         {
             self.end_conversation(id);
         }
-        // If the guest has begun to listen since, the host's port is our own twin.
-        if self.state.guest(whose).is_local(reset.source.ip()) && !self.twin_listens(whose, remote) {
+        // If the guest has begun to listen since, the host's port is our own.
+        if self.outside(whose, Protocol::TCP, remote, true).is_some_and(|real| !self.leads_back(whose, remote, real)) {
             self.connect(whose, (guest, remote), sequence, Device::Loopback, &[], 0);
         } else {
             self.send_refusal(self.tag(whose), Device::Loopback, guest, remote, sequence);
@@ -125,9 +129,11 @@ impl Worker {
         {
             return (proxy.address, proxy.address.ip().is_loopback());
         }
-        let remote = flow.remote.get().address();
-        let resolver = self.guests[flow.guest_id()].uplink.redirect(remote);
-        resolver.map_or((remote, flow.local.get()), |resolver| (resolver, resolver.ip().is_loopback()))
+        let (whose, seen) = (flow.guest_id(), flow.remote.get());
+        let remote = self.meaning(whose, Protocol::TCP, seen);
+        let local = flow.local.get() || (self.layout(whose).is_some() && self.state.guest(whose).is_local(remote.ip()));
+        let resolver = self.guests[whose].uplink.redirect(remote.address());
+        resolver.map_or((remote.address(), local), |resolver| (resolver, resolver.ip().is_loopback()))
     }
 
     fn host_socket(&mut self, flow: &Flow) -> Result<Fd> {

@@ -1,5 +1,5 @@
-//! Published ports. A TCP port listens only while the guest does, so that a client is
-//! refused rather than accepted and reset.
+//! Published ports. A command's TCP port listens only while the command does, so that a client is
+//! refused rather than accepted and reset. Of other guests, we do not see every listener.
 
 use super::ports::{NewPort, reuse_address};
 use super::{EPOLL, Worker};
@@ -29,15 +29,21 @@ impl Worker {
             .guest
             .get()
             .ip();
-        Endpoint::new(if bound.is_unspecified() { asked } else { bound }, number)
+        Endpoint::new(if bound.is_unspecified() { self.inside(whose, asked) } else { bound }, number)
     }
 
-    pub(super) fn publish(&mut self, whose: GuestId, protocol: Protocol, host: SocketAddr, number: u16) -> Result<()> {
+    pub(super) fn publish(
+        &mut self,
+        whose: GuestId,
+        protocol: Protocol,
+        host: SocketAddr,
+        guest: Endpoint,
+    ) -> Result<()> {
+        let (v6, number) = (host.is_ipv6(), guest.port());
         let same = |port: &Port| port.origin.get() == Origin::PUBLISHED && port.host.get() == host.into();
         if self.find_port(whose, protocol, number, same).is_some() {
             return Ok(());
         }
-        let (v6, guest) = (host.is_ipv6(), Endpoint::new(crate::uplinks::unspecified(host.is_ipv6()), number));
         self.check_port_quota(whose, protocol, guest)?;
         let blank = self.host_blank(whose, protocol, v6)?;
         let uplink = &self.guests[whose].uplink;
@@ -70,6 +76,11 @@ impl Worker {
         Ok(())
     }
 
+    pub(super) fn unpublish(&mut self, whose: GuestId, protocol: Protocol, host: SocketAddr, number: u16) {
+        let same = |port: &Port| port.origin.get() == Origin::PUBLISHED && port.host.get() == host.into();
+        self.find_port(whose, protocol, number, same).into_iter().for_each(|id| self.close_port(id));
+    }
+
     /// Has each published TCP port of this number listen if the guest does, and only then.
     pub(super) fn match_published(&mut self, whose: GuestId, number: u16) {
         for id in self.ports.numbered(whose, Protocol::TCP, number).to_vec() {
@@ -83,7 +94,9 @@ impl Worker {
                 continue;
             }
             let socket = port.socket.get();
-            if self.find_port(whose, Protocol::TCP, number, serves).is_some() {
+            if self.guests[whose].settings.link.is_some()
+                || self.find_port(whose, Protocol::TCP, number, serves).is_some()
+            {
                 if let Err(errno) = reuse_address(socket, true).and_then(|()| self.start_listening(id)) {
                     let (number, why) = (port.host.get().port(), crate::guests::command::describe(errno));
                     self.tell(

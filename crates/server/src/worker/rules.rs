@@ -31,11 +31,13 @@ fn is_taken(protocol: Protocol, address: Endpoint) -> bool {
 
 impl Worker {
     pub(super) fn is_resolver(&self, guest: GuestId, remote: Endpoint) -> bool {
-        let redirected = self.guests[guest].settings.uplink.dns.is_some();
+        let forwarded = self.layout(guest).is_some_and(|layout| layout.forwarding(remote.address()).is_some());
+        let redirected = forwarded || self.guests[guest].settings.uplink.dns.is_some();
         remote.port() == DNS_PORT && (redirected || self.watch.resolution.resolvers.contains(&remote.ip()))
     }
 
     pub(super) fn peer_of(&self, berth: &Berth, protocol: Protocol, remote: Endpoint) -> Peer {
+        let remote = self.meaning(berth.guest.get(), protocol, remote);
         let (guest, ip, own) = (berth.guest.get(), remote.ip(), berth.name.get().checked_sub(1));
         if let Some(other) = self.guest_at(ip) {
             let names = neighbours::names(&self.guests[other].settings.name);

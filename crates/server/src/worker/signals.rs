@@ -43,7 +43,8 @@ impl Worker {
         header: Vec<u8>,
     ) {
         self.inject(
-            self.state.guest(whose).fd(Handle::LinkReplay),
+            whose,
+            Handle::LinkReplay,
             Device::Link,
             &netweir_wire::Ip::new(guest, remote, netweir_wire::TCP),
             header,

@@ -1,6 +1,7 @@
 //! Things to do later. With nothing in transition there is no timer, and no wake-up.
 
 use super::Worker;
+use crate::state::GuestId;
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
@@ -21,6 +22,8 @@ pub enum Timer {
     Captures,
     /// A diversion that has more to give back.
     Returns(u32),
+    /// A machine has been probed long enough.
+    Probes(GuestId),
 }
 
 #[derive(Default)]
@@ -44,7 +47,7 @@ impl Timers {
 
     fn sweep_flag(&mut self, timer: Timer) -> Option<&mut bool> {
         match timer {
-            Timer::Flow { .. } | Timer::Accept(_) | Timer::Returns(_) => None,
+            Timer::Flow { .. } | Timer::Accept(_) | Timer::Returns(_) | Timer::Probes(_) => None,
             Timer::Notes => Some(&mut self.sweeping[3]),
             Timer::Captures => Some(&mut self.sweeping[4]),
             Timer::SweepFlows => Some(&mut self.sweeping[0]),
@@ -73,6 +76,8 @@ impl Worker {
                 Timer::SweepMappings => self.sweep_mappings(None),
                 Timer::SweepInternal => self.sweep_internal(),
                 Timer::Notes => self.tell_notes(),
+                Timer::Probes(guest) if self.guests[guest].settings.is_a_machine() => self.probe_machine(guest, false),
+                Timer::Probes(_) => {}
                 Timer::Captures => self.wake_clients(false),
                 Timer::Returns(row) => drop(self.take_returns(row)),
             }

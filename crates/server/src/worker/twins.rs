@@ -10,9 +10,12 @@ use netweir_sys::{Errno, Fd, Result};
 use std::net::SocketAddr;
 
 impl Worker {
-    pub(super) fn twin_listens(&self, whose: GuestId, guest: Endpoint) -> bool {
-        let listens =
-            |port: &Port| port.origin.get() == Origin::TWIN && port.listening.get() && port.covers(guest.ip());
+    /// Whether the host's port `real` is only the way to the guest's own port `guest`.
+    pub(super) fn leads_back(&self, whose: GuestId, guest: Endpoint, real: Endpoint) -> bool {
+        let listens = |port: &Port| {
+            let ours = matches!(port.origin.get(), Origin::TWIN | Origin::PUBLISHED);
+            ours && port.listening.get() && port.covers(guest.ip()) && port.host.get().port() == real.port()
+        };
         self.find_port(whose, Protocol::TCP, guest.port(), listens).is_some()
     }
 
@@ -75,10 +78,13 @@ impl Worker {
         }
         let blank = self.host_blank(whose, protocol, v6)?;
         let uplink = &self.guests[whose].uplink;
-        let host = SocketAddr::new(uplink.narrow(guest.ip(), is_dual(&described)), guest.port());
+        // The host does not have a layout's address.
+        let laid_out = self.layout(whose).and_then(|it| it.network(v6)).is_some_and(|it| it.address == guest.ip());
+        let ip = if laid_out { crate::uplinks::unspecified(v6) } else { guest.ip() };
+        let host = SocketAddr::new(uplink.narrow(ip, is_dual(&described)), guest.port());
         let opened = uplink.prepare(blank, protocol, v6, host.ip().is_loopback(), |socket| {
             if v6 {
-                socket.set(libc::SOL_IPV6, libc::IPV6_V6ONLY, &i32::from(described.v6_only))?;
+                socket.set(libc::SOL_IPV6, libc::IPV6_V6ONLY, &i32::from(described.v6_only || laid_out))?;
             }
             reuse_address(socket, described.reuse_address)?;
             socket.set(libc::SOL_SOCKET, libc::SO_REUSEPORT, &i32::from(described.reuse_port))?;

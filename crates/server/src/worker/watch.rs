@@ -130,6 +130,9 @@ impl Worker {
         let span = self.policies.resolution.get();
         if std::mem::replace(&mut self.watch.resolution_at, span) != span {
             self.watch.resolution = serde_json::from_slice(self.watch.store.bytes(span)).unwrap_or_default();
+            for guest in self.guests.ids() {
+                self.guests[guest].uplink.resolver = self.watch.resolution.resolvers.first().copied();
+            }
         }
     }
 

@@ -111,7 +111,7 @@ fn prepare(settings: &Settings, interface: &str, parent: Fd) -> Option<String> {
             return Err(Step::IdMap.failed()(Errno::PIPE));
         }
         let mut fds = vec![File::open("/proc/self/ns/user").map_err(Step::IdMap.failed())?.into()];
-        fds.extend(link::build(settings, interface, &identity::groups())?);
+        fds.extend(link::build_for_command(settings, interface, &identity::groups())?);
         surroundings::arrange(settings.uplink.dns).map_err(Step::Mounts.failed())?;
         // Last, since from here on `bind` waits for a server.
         match notify::install(&calls::filter(settings.pids, settings.sockets)) {

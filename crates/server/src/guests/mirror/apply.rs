@@ -3,7 +3,7 @@
 
 use super::survey::{addresses, routes, summarise};
 use super::{Plan, Prefix, Route, is_link_local};
-use crate::guests::link::{LOCAL_TABLE, LOOPBACK_INDEX, relay_index};
+use crate::guests::link::{LOCAL_TABLE, LOOPBACK_INDEX, guest_index, relay_index};
 use crate::netlink::{Netlink, family};
 use crate::state::{Handle, Handles};
 use netlink_packet_route::RouteNetlinkMessage as Message;
@@ -21,31 +21,27 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 const OURS: RouteProtocol = RouteProtocol::Other(119);
 const LINK_LOCAL: Prefix = Prefix { ip: IpAddr::V6(Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0)), length: 10 };
 /// Nobody has these. Routing through them keeps the neighbour table to one entry each.
-const GATEWAY_V4: Ipv4Addr = Ipv4Addr::new(169, 254, 255, 254);
-const GATEWAY_V6: Ipv6Addr = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0x7765, 0x6972);
+pub const GATEWAY_V4: Ipv4Addr = Ipv4Addr::new(169, 254, 255, 254);
+pub const GATEWAY_V6: Ipv6Addr = Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0x7765, 0x6972);
 
 pub fn apply(plan: &Plan, settings: &Settings, handles: Handles) -> Result<()> {
     let (guest, relay) = (Netlink(handles[Handle::GuestNetlink]), Netlink(handles[Handle::RelayNetlink]));
     guest.drain();
     relay.drain();
-    let link = settings.link_index;
+    let link = guest_index(settings);
 
     // In the relay everything is local, except the guest.
     let back = |address: &Prefix| {
         let to = Prefix { ip: address.ip, length: if address.ip.is_ipv4() { 32 } else { 128 } };
         Route { to, kind: RouteType::Unicast.into(), source: None }
     };
-    // The kernel looks for a link-local destination only among the routes of the interface that it came by.
-    let on_link = plan.addresses.iter().any(|address| is_link_local(address.ip)).then(|| Route {
-        to: LINK_LOCAL,
-        kind: RouteType::Local.into(),
-        source: None,
-    });
-    match_routes(relay, &plan.addresses.iter().map(back).chain(on_link).collect(), |route| {
-        let mut message = route_message(route, LOCAL_TABLE);
-        message.attributes.push(RouteAttribute::Oif(relay_index(settings)));
-        message
-    })?;
+    let on_link = plan.addresses.iter().any(|address| is_link_local(address.ip)).then(on_link);
+    // An attached guest's relay has a rule in place of these.
+    if settings.link.is_none() {
+        match_routes(relay, &plan.addresses.iter().map(back).chain(on_link).collect(), |route| {
+            in_relay(route, relay_index(settings))
+        })?;
+    }
 
     let present = || -> Result<BTreeSet<_>> {
         Ok(addresses(guest)?.into_iter().filter(|(_, index)| *index == link).map(|(address, _)| address).collect())
@@ -78,6 +74,21 @@ pub fn apply(plan: &Plan, settings: &Settings, handles: Handles) -> Result<()> {
     })
 }
 
+/// The kernel looks for a link-local destination only among the routes of the interface that it came by.
+fn on_link() -> Route {
+    Route { to: LINK_LOCAL, kind: RouteType::Local.into(), source: None }
+}
+
+fn in_relay(route: &Route, index: u32) -> RouteMessage {
+    let mut message = route_message(route, LOCAL_TABLE);
+    message.attributes.push(RouteAttribute::Oif(index));
+    message
+}
+
+pub fn link_local_is_ours(index: u32) -> Message {
+    Message::NewRoute(in_relay(&on_link(), index))
+}
+
 /// By routes alone, so that programs which list their addresses see only the host's.
 fn lead_to_neighbours(guest: Netlink, own: Ipv4Addr, link: u32) -> Result<()> {
     let route = |ip: Ipv4Addr, length, kind: RouteType, table| {
@@ -95,7 +106,7 @@ fn lead_to_neighbours(guest: Netlink, own: Ipv4Addr, link: u32) -> Result<()> {
 }
 
 /// An IPv6 address takes packets only a moment after it is added.
-fn await_local(guest: Netlink, ip: IpAddr) {
+pub fn await_local(guest: Netlink, ip: IpAddr) {
     for _ in 0..2000 {
         if guest.route_to(ip).is_ok_and(|route| route.header.kind == RouteType::Local) {
             return;

@@ -6,8 +6,8 @@
 mod apply;
 mod survey;
 
-pub use apply::apply;
-pub use survey::{check_uplink, primary_interface, survey};
+pub use apply::{GATEWAY_V4, GATEWAY_V6, apply, await_local, link_local_is_ours};
+pub use survey::{addresses, check_uplink, primary_interface, routes, summarise, survey};
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;

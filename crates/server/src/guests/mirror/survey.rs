@@ -24,7 +24,7 @@ const FAR_V6: [Ipv6Addr; 2] =
     [Ipv6Addr::new(0x3fff, 0, 0, 0, 0, 0, 0, 77), Ipv6Addr::new(0x2001, 0xdb8, !0, !0, 0, 0, 0, 177)];
 
 /// Each usable address, with the index of its interface.
-pub(super) fn addresses(netlink: Netlink) -> Result<Vec<(Prefix, u32)>> {
+pub fn addresses(netlink: Netlink) -> Result<Vec<(Prefix, u32)>> {
     let usable = |message| {
         let Message::NewAddress(AddressMessage { header, attributes, .. }) = message else { return None };
         let find = |local: bool| {
@@ -42,7 +42,7 @@ pub(super) fn addresses(netlink: Netlink) -> Result<Vec<(Prefix, u32)>> {
     Ok(netlink.dump(Message::GetAddress(AddressMessage::default()))?.into_iter().filter_map(usable).collect())
 }
 
-pub(super) fn routes(netlink: Netlink) -> Result<Vec<RouteMessage>> {
+pub fn routes(netlink: Netlink) -> Result<Vec<RouteMessage>> {
     let route = |message| match message {
         Message::NewRoute(route)
             if matches!(route.header.address_family, AddressFamily::Inet | AddressFamily::Inet6) =>
@@ -54,7 +54,7 @@ pub(super) fn routes(netlink: Netlink) -> Result<Vec<RouteMessage>> {
     Ok(netlink.dump(Message::GetRoute(RouteMessage::default()))?.into_iter().filter_map(route).collect())
 }
 
-pub(super) fn summarise(message: &RouteMessage) -> Route {
+pub fn summarise(message: &RouteMessage) -> Route {
     let ip = unspecified(message.header.address_family == AddressFamily::Inet6);
     let mut route = Route {
         to: Prefix { ip, length: message.header.destination_prefix_length },

@@ -1,4 +1,4 @@
-//! The worker reads what guests and peers send, so it gives up all that it does not need:
+//! The worker and a machine's pump read what guests and peers send, so they give up all that they do not need:
 //! capabilities, the file system, other processes, and most system calls.
 
 use landlock::{ABI, Access, AccessFs, CompatLevel, Compatible, Ruleset, RulesetAttr, Scope};
@@ -9,33 +9,45 @@ use seccompiler::{
 use std::collections::BTreeMap;
 use std::error::Error;
 
-const ALLOWED: &[libc::c_long] = &[
-    libc::SYS_accept4,
-    libc::SYS_bind,
+/// What a process keeps.
+pub struct Needs {
+    calls: &'static [&'static [libc::c_long]],
+    /// Calls that are allowed if one argument, by its position, has one of these values.
+    restricted: &'static [(libc::c_long, u8, &'static [i32])],
+    capabilities: CapabilitySet,
+}
+
+const PLAIN_MEMORY: (libc::c_long, u8, &[i32]) = (libc::SYS_mmap, 2, &[libc::PROT_READ | libc::PROT_WRITE]);
+
+pub const WORKER: Needs = Needs {
+    calls: &[FOR_FRAMES, FOR_SOCKETS],
+    restricted: &[
+        (libc::SYS_socket, 0, &[libc::AF_INET, libc::AF_INET6]),
+        PLAIN_MEMORY,
+        (libc::SYS_fcntl, 1, &[libc::F_GETFD, libc::F_GET_SEALS, libc::F_SETPIPE_SZ]),
+        // FIONREAD, SIOCOUTQ, SIOCATMARK and SIOCOUTQNSD.
+        (libc::SYS_ioctl, 1, &[0x541b, 0x5411, 0x8905, 0x894b]),
+    ],
+    // Root's worker binds low ports, and pings.
+    capabilities: CapabilitySet::NET_BIND_SERVICE.union(CapabilitySet::NET_RAW),
+};
+
+/// It cannot make a socket, so it has no way around the worker.
+pub const PUMP: Needs =
+    Needs { calls: &[FOR_FRAMES], restricted: &[PLAIN_MEMORY], capabilities: CapabilitySet::empty() };
+
+const FOR_FRAMES: &[libc::c_long] = &[
     libc::SYS_brk,
     libc::SYS_clock_gettime,
     libc::SYS_close,
-    libc::SYS_close_range,
-    libc::SYS_connect,
-    libc::SYS_epoll_ctl,
-    libc::SYS_epoll_pwait2,
     libc::SYS_exit,
     libc::SYS_exit_group,
-    libc::SYS_fstat,
-    libc::SYS_fstatfs,
-    libc::SYS_getrandom,
-    libc::SYS_getsockname,
-    libc::SYS_getsockopt,
-    libc::SYS_inotify_init1,
-    libc::SYS_listen,
     libc::SYS_madvise,
     libc::SYS_mremap,
     libc::SYS_munmap,
-    libc::SYS_pipe2,
     #[cfg(target_arch = "x86_64")]
     libc::SYS_poll,
     libc::SYS_ppoll,
-    libc::SYS_pread64,
     libc::SYS_read,
     libc::SYS_recvfrom,
     libc::SYS_recvmmsg,
@@ -45,25 +57,34 @@ const ALLOWED: &[libc::c_long] = &[
     libc::SYS_sendmmsg,
     libc::SYS_sendmsg,
     libc::SYS_sendto,
-    libc::SYS_setsockopt,
-    libc::SYS_shutdown,
-    libc::SYS_splice,
     libc::SYS_write,
 ];
 
-/// Calls that are allowed if one argument, by its position, has one of these values.
-const RESTRICTED: &[(libc::c_long, u8, &[i32])] = &[
-    (libc::SYS_socket, 0, &[libc::AF_INET, libc::AF_INET6]),
-    (libc::SYS_mmap, 2, &[libc::PROT_READ | libc::PROT_WRITE]),
-    (libc::SYS_fcntl, 1, &[libc::F_GETFD, libc::F_GET_SEALS, libc::F_SETPIPE_SZ]),
-    // FIONREAD, SIOCOUTQ, SIOCATMARK and SIOCOUTQNSD.
-    (libc::SYS_ioctl, 1, &[0x541b, 0x5411, 0x8905, 0x894b]),
+const FOR_SOCKETS: &[libc::c_long] = &[
+    libc::SYS_accept4,
+    libc::SYS_bind,
+    libc::SYS_close_range,
+    libc::SYS_connect,
+    libc::SYS_epoll_ctl,
+    libc::SYS_epoll_pwait2,
+    libc::SYS_fstat,
+    libc::SYS_fstatfs,
+    libc::SYS_getrandom,
+    libc::SYS_getsockname,
+    libc::SYS_getsockopt,
+    libc::SYS_inotify_init1,
+    libc::SYS_listen,
+    libc::SYS_pipe2,
+    libc::SYS_pread64,
+    libc::SYS_setsockopt,
+    libc::SYS_shutdown,
+    libc::SYS_splice,
 ];
 
-pub fn enter() -> Result<(), String> {
-    drop_capabilities()
+pub fn enter(needs: &Needs) -> Result<(), String> {
+    drop_capabilities(needs.capabilities)
         .and_then(|()| leave_the_file_system())
-        .and_then(|()| filter_calls())
+        .and_then(|()| filter_calls(needs))
         .map_err(|error| format!("cannot confine itself: {error}"))
 }
 
@@ -72,10 +93,8 @@ pub fn has_landlock() -> bool {
     rules.and_then(Ruleset::create).is_ok()
 }
 
-/// Root's worker keeps what it needs to bind low ports and to ping.
-fn drop_capabilities() -> Result<(), Box<dyn Error>> {
-    let kept =
-        rustix::thread::capabilities(None)?.permitted & (CapabilitySet::NET_BIND_SERVICE | CapabilitySet::NET_RAW);
+fn drop_capabilities(needed: CapabilitySet) -> Result<(), Box<dyn Error>> {
+    let kept = rustix::thread::capabilities(None)?.permitted & needed;
     Ok(rustix::thread::set_capabilities(
         None,
         CapabilitySets { effective: kept, permitted: kept, inheritable: CapabilitySet::empty() },
@@ -90,9 +109,9 @@ fn leave_the_file_system() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
-fn filter_calls() -> Result<(), Box<dyn Error>> {
-    let mut rules: BTreeMap<_, _> = ALLOWED.iter().map(|&call| (call, Vec::new())).collect();
-    for &(call, argument, values) in RESTRICTED {
+fn filter_calls(needs: &Needs) -> Result<(), Box<dyn Error>> {
+    let mut rules: BTreeMap<_, _> = needs.calls.concat().into_iter().map(|call| (call, Vec::new())).collect();
+    for &(call, argument, values) in needs.restricted {
         let rule = |value: &i32| {
             let condition = SeccompCondition::new(
                 argument,

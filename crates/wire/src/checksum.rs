@@ -1,6 +1,6 @@
-//! A guest's kernel leaves TCP and UDP checksums to its device, and tcpdump would call them wrong.
+//! A kernel leaves TCP and UDP checksums to its device. tcpdump, and a machine without offloads, need them.
 
-use netweir_wire::{Frame, TCP, UDP};
+use crate::{Frame, TCP, UDP};
 use std::net::IpAddr;
 
 /// Writes the checksum of a TCP segment or a UDP datagram. Fragments have theirs already.
