@@ -2,19 +2,23 @@
 //!
 //! `scene` is the vocabulary; each other module is a topic. See docs/testing.md.
 
+mod attaching;
 mod paths;
 mod placing;
 mod scene;
 mod server;
 
 mod accounts;
+mod attach;
 mod blocks;
 mod capture;
 mod configuration;
 mod confinement;
+mod containers;
 mod control;
 mod datagrams;
 mod divert;
+mod drop_in;
 mod filters;
 mod firewall;
 mod guarded;
@@ -22,9 +26,11 @@ mod handover;
 mod hints;
 mod host_changes;
 mod impairments;
+mod kernels;
 mod learning;
 mod localhost;
 mod loopback;
+mod machines;
 mod monitoring;
 mod names;
 mod neighbours;

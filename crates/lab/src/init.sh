@@ -27,6 +27,7 @@ printf '%s\n' 'passwd: files' 'group: files' 'hosts: files dns' >/etc/nsswitch.c
 printf '%s\n' 'root:x:0:0::/tmp/home:/bin/sh' 'user:x:1000:1000::/tmp/home:/bin/sh' \
     'nobody:x:65534:65534::/nonexistent:/bin/false' >/etc/passwd
 printf '%s\n' 'root:x:0:' 'user:x:1000:' 'nogroup:x:65534:' >/etc/group
+echo user:100000:65536 | tee /etc/subuid >/etc/subgid
 echo host >/proc/sys/kernel/hostname 2>/dev/null || hostname host
 
 if [ "$ids" = root ]; then

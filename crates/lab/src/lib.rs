@@ -13,6 +13,7 @@
 //! program that made the lab is killed.
 
 mod delay;
+mod guests;
 mod process;
 
 use std::ffi::OsStr;

@@ -37,6 +37,12 @@ impl Namespace {
             })
         };
         let network = open(path)?;
+        let inode = |file: rustix::io::Result<rustix::fs::Stat>| file.map(|file| file.st_ino);
+        if inode(rustix::fs::fstat(&network)) == inode(rustix::fs::stat("/proc/self/ns/net")) {
+            return Err(format!(
+                "{name} is the network that weir itself is in; name a namespace that `unshare -rn` or a container has made"
+            ));
+        }
         let owner = process::user_namespace_of(Fd::of(&network)).map_err(|errno| match errno {
             Errno::INVAL => {
                 format!("{name} is not a network namespace here; for podman's, run weir under `podman unshare`")
@@ -45,12 +51,6 @@ impl Namespace {
         })?;
         let copy = rustix::io::fcntl_dupfd_cloexec(owner, 3).map_err(describe);
         owner.close();
-        let inode = |file: rustix::io::Result<rustix::fs::Stat>| file.map(|file| file.st_ino);
-        if inode(rustix::fs::fstat(&network)) == inode(rustix::fs::stat("/proc/self/ns/net")) {
-            return Err(format!(
-                "{name} is the network that weir itself is in; name a namespace that `unshare -rn` or a container has made"
-            ));
-        }
         Ok(Namespace { network: network.into(), user: user.map_or(copy, open)? })
     }
 }
