@@ -48,7 +48,7 @@ fn it_ends_when_its_path_is_removed_or_unmounted() {
     for removal in ["umount -l /run/netns/box; rm /run/netns/box", "umount -l /run/netns/box"] {
         let scene = Scene::new();
         scene.root("touch /run/netns/box; unshare --net=/run/netns/box true").run();
-        let helper = scene.root("weir attach --ready-fd 3 --netns box 3> >(grep -q 1 && echo ready)").peer();
+        let helper = scene.root("weir attach --ready-fd 3 --netns box 3> >(read -rn1 && echo ready)").peer();
         let _server = scene.far("echo ready; exec python3 -m http.server 7000 >/dev/null").peer();
         scene
             .root("nsenter --net=/run/netns/box curl -sf --retry 9 --retry-connrefused -o /dev/null $REMOTE:7000")
@@ -86,7 +86,7 @@ fn on_the_shared_server_its_death_touches_no_other_guest() {
     scene.host(&format!("kill -9 {pid}")).run();
     doomed.answers("recv", "ECONNRESET");
     eventually("only one guest is left", || scene.status()["guests"].as_array().unwrap().len() == 1);
-    doomed.soon_answers("connect $REMOTE 7000", "ENETUNREACH");
+    doomed.soon_answers("sh ip -o link | wc -l", "1");
     other.talks_with(&mut server);
     scene.host(&format!("weir nice 1mbit {}", other.number("pid"))).run();
     assert_eq!(scene.json("vif ls /pods")["vifs"][1]["up"]["rate"], 1_000_000);
@@ -113,14 +113,15 @@ fn what_cannot_be_attached_is_refused() {
     let scene = Scene::new();
     let ((mut guest, _helper, _), (mut routed, routed_pid), (_bare, bare)) =
         (attach(&scene, ""), scene.namespace(), scene.namespace());
-    routed.ask("sh ip link add a type veth peer b; ip link set a up; ip link set b up; ip route add default dev a");
+    routed
+        .ask("sh ip link add v0 type veth peer v1; ip link set v0 up; ip link set v1 up; ip route add default dev v0");
     for (flags, word) in [
         ("--pid 99999".into(), "No such process"),
         ("--pid $$".into(), "weir itself is in"),
         ("--netns /etc/hosts".into(), "not a network namespace"),
         ("--netns nowhere".into(), "/run/netns/nowhere"),
         (format!("--pid {}", guest.number("pid")), "from weir already"),
-        (format!("--pid {routed_pid}"), "a network already, on a"),
+        (format!("--pid {routed_pid}"), "a network already, on v0"),
         (format!("--pid {bare} --pids"), "--pids"),
         (format!("--pid {bare} --path sockets"), "--path sockets"),
         (format!("--pid {bare} -p 80"), "privilege"),

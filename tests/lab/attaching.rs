@@ -17,7 +17,7 @@ impl Scene {
     /// Starts a helper that stays in the foreground, and waits until it has written to descriptor 3. Returns its pid too.
     #[track_caller]
     pub fn helper(&self, line: &str) -> (Peer, u32) {
-        let mut helper = self.host(&format!("echo $$; exec {line} 3> >(grep -q 1 && echo ready)")).start();
+        let mut helper = self.host(&format!("echo $$; exec {line} 3> >(read -rn1 && echo ready)")).start();
         let pid = helper.answer().parse().expect("a pid");
         helper.ends_with("ready");
         (helper, pid)

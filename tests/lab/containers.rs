@@ -11,6 +11,8 @@ fn prepare(scene: &Scene) -> bool {
         return false;
     }
     scene.lab.install_guests().unwrap();
+    // crun wants to see cgroups, though it is told to use none.
+    scene.root("mount -r -t cgroup2 lab /sys/fs/cgroup").run();
     scene.host("weir links install; container.sh prepare").run();
     true
 }

@@ -103,6 +103,7 @@ fn a_client_on_the_host_is_seen_by_an_address_that_can_be_answered() {
     for (flags, asked, bound, seen) in [
         (PODMAN_5, "$LOOPBACK", "$ANY", "$LOOPBACK"),
         (PODMAN_5, "$HOST", "$ANY", "169.254.1.2"),
+        (PODMAN_5, "::1", "::", "2001:db8:1::1"),
         ("--config-net --host-lo-to-ns-lo", "$LOOPBACK", "$LOOPBACK", "$LOOPBACK"),
         ("--config-net --no-splice --no-map-gw", "$LOOPBACK", "$ANY", "$FAR"),
     ] {
@@ -114,7 +115,7 @@ fn a_client_on_the_host_is_seen_by_an_address_that_can_be_answered() {
         guest.answers("accept", seen);
         client.talks_with(&mut guest);
         guest.does(&format!("udp {bound} 80"));
-        client.does("udp $ANY 0");
+        client.does(if bound == "::" { "udp :: 0" } else { "udp $ANY 0" });
         client.does(&format!("sendto {asked} 8080 question"));
         guest.answers("recvfrom", &format!("question from {seen}"));
         guest.does("reply answer");
@@ -126,8 +127,8 @@ fn a_client_on_the_host_is_seen_by_an_address_that_can_be_answered() {
 fn localhost_over_ipv6_reaches_a_listener_that_has_only_ipv4() {
     let scene = Scene::new();
     let (mut guest, mut client) = (scene.behind_pasta(&format!("{PODMAN_5} -t 8080:80")), scene.host_peer());
-    client.does("connect ::1 8080");
-    client.answers("recv", "ECONNRESET");
+    let unserved = client.ask("connect ::1 8080");
+    assert_eq!(if unserved == "ok" { client.ask("recv") } else { unserved }, "ECONNRESET");
     guest.does("listen 0.0.0.0 80");
     client.does("connect ::1 8080");
     guest.answers("accept", "127.0.0.1");
@@ -158,13 +159,13 @@ fn what_a_namespace_forwards_from_its_bridge_is_carried_too() {
     let mut guest =
         scene.host(&format!("exec nsenter -t {pid} -U -n --preserve-credentials unshare -n peer.py")).peer();
     let link = format!(
-        "ip link add a type veth peer b netns {}; ip address add 10.88.0.1/24 dev a; ip link set a up",
+        "ip link add v0 type veth peer v1 netns {}; ip address add 10.88.0.1/24 dev v0; ip link set v0 up",
         guest.number("pid")
     );
     let nat =
         "nft 'add table nat; add chain nat out { type nat hook postrouting priority 0; }; add rule nat out masquerade'";
     router.answers(&format!("sh {link}; echo 1 >/proc/sys/net/ipv4/ip_forward; {nat} && echo done"), "done");
-    guest.ask("sh ip address add 10.88.0.2/24 dev b; ip link set b up; ip route add default via 10.88.0.1");
+    guest.ask("sh ip address add 10.88.0.2/24 dev v1; ip link set v1 up; ip route add default via 10.88.0.1");
     guest.reaches_far(&scene);
 
     // We cannot see its socket, which must keep its port all the same.

@@ -50,7 +50,7 @@ fn ports_lead_in_and_the_gateway_leads_to_the_hosts_loopback() {
     with_each_dialect(|scene, dialect| {
         let _vm = scene.vm(dialect, "-p 8080:80 -p 8080:80/udp");
         let (mut machine, mut host, mut far) = (scene.machine(dialect), scene.host_peer(), scene.far_peer());
-        machine.does("listen $ANY 80");
+        machine.does("listen $ANY 80 reuseaddr=1");
         for (asked, seen) in [("127.0.0.1", "10.0.2.2"), ("::1", "10.0.2.2"), ("$HOST", "$HOST")] {
             host.does(&format!("connect {asked} 8080"));
             machine.answers("accept", seen);
@@ -68,7 +68,7 @@ fn ports_lead_in_and_the_gateway_leads_to_the_hosts_loopback() {
 
         // At the address that it has made for itself.
         machine.does("close");
-        machine.does("listen :: 80");
+        machine.does("listen :: 80 reuseaddr=1");
         eventually("the server knows that address", || {
             far.does("connect 2001:db8:1::1 8080");
             machine.ask("sh sleep 0.2; ss -Htn state established sport 80 | wc -l") != "0"
@@ -126,8 +126,8 @@ fn every_policy_holds_for_a_machine() {
         machine.answers("connect 10.0.2.2 22", "ECONNREFUSED");
         let mut server = scene.server_for(&mut machine);
         server.begins("echo_messages 5");
-        let times = machine.ask("round_trips 5");
-        assert!(times.split(' ').all(|time| time.parse::<f64>().unwrap() >= 40.0), "{times}");
+        let times: Vec<f64> = serde_json::from_str(&machine.ask("round_trips 5")).unwrap();
+        assert!(times.len() == 5 && times.iter().all(|&time| time >= 40.0), "{times:?}");
         server.ends_with("ok");
         server.pours_into(&mut machine, 300_000);
     });

@@ -108,20 +108,14 @@ impl Offer {
         };
         let Some(Packet { ip, fragment, payload }) = Packet::parse(rest) else { return Fate::Malformed };
         let (v6, whole) = (ip.source.is_ipv6(), fragment.is_none());
-        let is_on_link = |ip: IpAddr| match ip {
-            IpAddr::V4(ip) => ip.is_broadcast() || ip.is_multicast() || ip.is_unspecified(),
-            IpAddr::V6(ip) => ip.is_unicast_link_local() || ip.is_multicast() || ip.is_unspecified(),
-        };
         let for_router = ip.destination == self.router_v6;
         match (ip.protocol, payload) {
             (UDP, [0, 68, 0, 67, ..]) if whole && !v6 => Fate::Local,
-            (UDP, [_, _, 2, 0x23, ..]) | (icmp::V6, [133..=137, ..])
-                if whole && v6 && (ip.protocol != UDP || is_on_link(ip.destination)) =>
-            {
-                Fate::Local
-            }
+            (UDP, [_, _, 2, 0x23, ..]) if whole && v6 && is_on_link(ip.destination) => Fate::Local,
+            _ if whole && is_discovery(&ip, payload) => Fate::Local,
             _ if ethernet[0] & 1 == 1 || (is_on_link(ip.destination) && !for_router) => Fate::Ignored,
-            _ if !(self.owns(ip.source) || (for_router && is_on_link(ip.source))) => Fate::Forged(ip.source),
+            _ if is_link_local(ip.source) && !for_router => Fate::Local,
+            _ if !self.owns(ip.source) && !is_link_local(ip.source) => Fate::Forged(ip.source),
             (TCP, [_, _, _, _, _, _, _, _, _, _, _, _, size, ..]) if whole && protocol == TCP => {
                 let start = start + 14;
                 Fate::Routed(Offload::for_tcp(v6, start, start + u16::from(size >> 4).max(5) * 4, segment))
@@ -135,6 +129,14 @@ impl Offer {
         let [first, _, _, _, _, _, sender @ .., high, low] = *header;
         let mut outcome = match Frame::bare(frame) {
             _ if [high, low] == ARP => self.answer_arp(body),
+            Some(Packet { ip, payload, .. })
+                if is_link_local(ip.source) && !is_on_link(ip.destination) && !is_discovery(&ip, payload) =>
+            {
+                // It is still checking its other address. "Beyond scope" lets its program try again.
+                let (ip, message) =
+                    icmp::Error { kind: 1, code: 2, info: 0 }.about(self.router_v6.into(), &ip, payload);
+                Some(Outcome { reply: Some(self.frame(&ip, message)), ..Outcome::default() })
+            }
             Some(packet) if packet.ip.protocol == icmp::V6 => self.answer_discovery(&packet),
             Some(packet) => {
                 Udp::parse(&packet.ip, packet.payload).filter(|_| packet.ip.protocol == UDP).and_then(|udp| {
@@ -172,6 +174,18 @@ impl Offer {
         let names = self.search.iter().filter_map(|name| labels(name));
         names.fold(Vec::new(), |all, name| if all.len() + name.len() <= 255 { [all, name].concat() } else { all })
     }
+}
+
+fn is_discovery(ip: &Ip, payload: &[u8]) -> bool {
+    ip.source.is_ipv6() && matches!((ip.protocol, payload), (icmp::V6, [133..=137, ..]))
+}
+
+fn is_link_local(ip: IpAddr) -> bool {
+    matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local())
+}
+
+fn is_on_link(ip: IpAddr) -> bool {
+    is_link_local(ip) || ip.is_multicast() || ip.is_unspecified() || ip == Ipv4Addr::BROADCAST
 }
 
 /// A name as DNS encodes it, if it can.

@@ -56,6 +56,11 @@ fn only_the_machines_own_addresses_are_routed() {
         assert_eq!(fate(source, destination), Fate::Forged(source.parse().unwrap()));
     }
     assert_eq!([fate("10.0.2.15", "224.0.0.251"), fate("fe80::9", "ff02::fb")], [Fate::Ignored; 2]);
+    let early = sent("fe80::9", "2001:db8::1", TCP, build::syn(1, 2, 3));
+    assert_eq!(
+        (offer().judge(&early, None), &offer().answer(&early).reply.unwrap()[54..56]),
+        (Fate::Local, &[1, 2][..])
+    );
     let syn = sent("10.0.2.15", "192.0.2.2", TCP, build::syn(1, 2, 3));
     assert_eq!(offer().judge(&syn, Some(1)), Fate::Routed(Offload::for_tcp(false, 34, 54, Some(8))));
     assert_eq!(offer().judge(&syn[..30], None), Fate::Malformed);

@@ -44,7 +44,8 @@ impl Worker {
             Some(_) if own.is_loopback() && !peer.ip().is_loopback() => own,
             Some(layout) => layout.presented(peer.ip(), near || own.is_loopback()),
         };
-        (Endpoint::new(ip, peer.port()), ip.is_loopback())
+        // Linux cannot answer ::1 from the address of another interface.
+        (Endpoint::new(if ip == localhost(true) { own } else { ip }, peer.port()), ip.is_loopback())
     }
 
     /// The guest's address for a client that asked for this one of the host's.
@@ -62,6 +63,7 @@ impl Worker {
     pub(super) fn over_ipv4(&self, guest: GuestId, own: Endpoint, client: Endpoint) -> Option<(Endpoint, Endpoint)> {
         let (link, v4) = (self.guests[guest].settings.link.as_ref()?, localhost(false));
         let is_the_host = client.ip().is_loopback()
+            || client.ip() == own.ip()
             || link
                 .layout
                 .as_ref()

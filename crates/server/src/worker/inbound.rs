@@ -2,7 +2,7 @@
 //! every address is ours, and the host's addresses are on the guest's loopback too.
 
 use super::Worker;
-use super::token::Token;
+use super::token::{GENERATIONS, Token};
 use crate::guests::{guest_index, relay_index};
 use crate::state::{Flow, HostKey, Layer, Protocol};
 use crate::uplinks::set_first_window;
@@ -133,6 +133,10 @@ impl Worker {
         let refused = flow.socket(Side::Guest);
         commit(&flow.sockets[Side::Guest as usize], Fd::NONE);
         refused.close();
+        // What the refused socket has said is void, and the host's says its part again.
+        flow.berth.generation.set((flow.berth.generation.get() + 1) % GENERATIONS);
+        super::EPOLL.remove(flow.socket(Side::Host));
+        flow.stream.clear();
         self.unindex_flow(id);
         flow.remote.set(client);
         commit(&flow.guest, guest);

@@ -2,6 +2,7 @@
 
 use std::cell::Cell;
 use std::fs::File;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use vm_memory::{FileOffset, MmapRegion, VolatileMemory, VolatileSlice};
 
 /// As the front end describes a region.
@@ -43,7 +44,7 @@ impl Memory {
             .metadata()
             .ok()
             .filter(|data| bounds.offset.checked_add(bounds.size).is_some_and(|end| end <= data.len()))?;
-        let lead = bounds.offset.checked_rem(std::os::unix::fs::MetadataExt::blksize(&data))?;
+        let lead = bounds.offset.checked_rem(data.blksize())?;
         let size = (lead + bounds.size).try_into().ok()?;
         let mapping = MmapRegion::from_file(FileOffset::new(file, bounds.offset - lead), size).ok()?;
         self.regions.push(Region { bounds, mapping, lead });
@@ -53,6 +54,18 @@ impl Memory {
     /// By the front end's own address, as rings are given.
     pub fn of_front_end(&self, address: u64, size: usize) -> Option<VolatileSlice<'_>> {
         self.regions.iter().find_map(|region| region.slice(region.bounds.user, address, size))
+    }
+
+    /// Two bytes by the front end's address, read from the file, which is safe though it has shrunk.
+    pub fn peek(&self, address: u64) -> Option<[u8; 2]> {
+        let (Region { bounds, mapping, .. }, mut bytes) =
+            (self.regions.iter().find(|it| it.slice(it.bounds.user, address, 2).is_some())?, [0; 2]);
+        mapping
+            .file_offset()?
+            .file()
+            .read_exact_at(&mut bytes, bounds.offset + (address - bounds.user))
+            .ok()
+            .map(|()| bytes)
     }
 
     /// By the machine's physical address: as much of the range as lies in one region.

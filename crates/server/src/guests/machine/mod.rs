@@ -244,6 +244,8 @@ impl Machine {
             crate::keeper::name_process("pump");
             // Signals for the whole group are the parent's to act on.
             Set::of(&[libc::SIGINT, libc::SIGHUP, libc::SIGQUIT, libc::SIGPIPE]).block_only();
+            // Rust's own handlers would need calls that it may not make.
+            [libc::SIGBUS, libc::SIGSEGV].into_iter().for_each(|number| signal::ignore(number, false));
             fixed::close_all_but(Fd(0), kept);
             let mut port = Port::new(sockets, &self.offer, self.slate, Fd::of(&self.bell));
             if !process::follow(parent, libc::SIGKILL) || confinement::enter(&confinement::PUMP).is_err() {

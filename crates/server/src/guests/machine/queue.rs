@@ -29,6 +29,19 @@ pub struct Rings {
     pub available: u64,
 }
 
+impl Rings {
+    /// The descriptors, the available ring and the used one.
+    pub fn find(self, memory: &Memory) -> Option<[VolatileSlice<'_>; 3]> {
+        let count = usize::from(Some(self.size).filter(|size| size.is_power_of_two())?);
+        let find = |address, size| memory.of_front_end(address, size);
+        Some([
+            find(self.descriptors, DESCRIPTOR * count)?,
+            find(self.available, 6 + 2 * count)?,
+            find(self.used, 6 + 8 * count)?,
+        ])
+    }
+}
+
 pub struct Queue<'m> {
     memory: &'m Memory,
     size: u16,
@@ -56,14 +69,13 @@ fn store(ring: &VolatileSlice, at: usize, value: u16) {
 impl<'m> Queue<'m> {
     /// `None` if the rings are not in the memory.
     pub fn new(memory: &'m Memory, rings: Rings, by_index: bool) -> Option<Queue<'m>> {
-        let count = usize::from(Some(rings.size).filter(|size| size.is_power_of_two())?);
-        let used = memory.of_front_end(rings.used, 6 + 8 * count)?;
+        let [descriptors, available, used] = rings.find(memory)?;
         let filled = u16::from_le(used.load(2, Acquire).ok()?);
         Some(Queue {
             memory,
             size: rings.size,
-            descriptors: memory.of_front_end(rings.descriptors, DESCRIPTOR * count)?,
-            available: memory.of_front_end(rings.available, 6 + 2 * count)?,
+            descriptors,
+            available,
             used,
             by_index,
             offered: filled,
@@ -72,10 +84,6 @@ impl<'m> Queue<'m> {
             shown: filled,
             signalled: filled,
         })
-    }
-
-    pub fn position(&self) -> u16 {
-        self.filled
     }
 
     /// Whether we hold every buffer that the ring can have.

@@ -27,6 +27,8 @@ const FEATURES: u64 = CHECKSUMS
     | PROTOCOL
     | VERSION_1;
 const REPLY_ACK: u64 = 1 << 3;
+/// We make no requests, but User-Mode Linux has no interrupt without the channel for them.
+const BACKEND_REQUESTS: u64 = 1 << 5;
 
 const GET_FEATURES: u32 = 1;
 const SET_FEATURES: u32 = 2;
@@ -43,6 +45,7 @@ const SET_VRING_ERR: u32 = 14;
 const GET_PROTOCOL_FEATURES: u32 = 15;
 const SET_PROTOCOL_FEATURES: u32 = 16;
 const SET_VRING_ENABLE: u32 = 18;
+const SET_BACKEND_REQ_FD: u32 = 21;
 
 /// In a message's flags.
 const VERSION: u32 = 1;
@@ -65,6 +68,7 @@ pub struct Ring {
 pub struct Device {
     features: u64,
     memory: Memory,
+    channel: Option<OwnedFd>,
     /// For receiving, then for sending.
     pub rings: [Ring; 2],
 }
@@ -88,13 +92,14 @@ impl Device {
         self.features & features == features
     }
 
+    /// For a pump only: it touches memory that the front end can take away.
     pub fn queue(&self, index: usize) -> Option<Queue<'_>> {
         Queue::new(&self.memory, self.rings.get(index)?.rings, self.has(EVENT_INDEX))
     }
 
     pub fn is_ready(&self) -> bool {
         let is_started = |ring: &Ring| ring.kick.is_some() && (ring.enabled || !self.has(PROTOCOL));
-        self.rings.iter().all(is_started) && self.queue(0).is_some() && self.queue(1).is_some()
+        self.rings.iter().all(|ring| is_started(ring) && ring.rings.find(&self.memory).is_some())
     }
 
     pub fn descriptors(&self) -> impl Iterator<Item = Fd> {
@@ -128,12 +133,13 @@ impl Device {
         // Most messages start with two numbers, of which the first is a queue.
         let first = words.first().copied().unwrap_or(0);
         let (index, number) = (usize::try_from(first & 0xff).unwrap_or(0), first >> 32);
-        let position = self.queue(index).map_or(0, |queue| queue.position());
+
         match (request, words, self.rings.get_mut(index).ok_or(NO_QUEUE)) {
             (GET_FEATURES, ..) => return Ok(Some(FEATURES)),
-            (GET_PROTOCOL_FEATURES, ..) => return Ok(Some(REPLY_ACK)),
+            (GET_PROTOCOL_FEATURES, ..) => return Ok(Some(REPLY_ACK | BACKEND_REQUESTS)),
             (SET_FEATURES, [features], _) => self.features = *features,
             (SET_OWNER | SET_PROTOCOL_FEATURES | SET_VRING_ERR | SET_VRING_BASE, ..) => {}
+            (SET_BACKEND_REQ_FD, ..) => self.channel = fds.pop(),
             (RESET_OWNER, ..) => *self = Device::default(),
             (SET_MEM_TABLE, [count, regions @ ..], _) => {
                 let (regions, mut memory) = (regions.as_chunks::<4>().0, Memory::default());
@@ -154,10 +160,12 @@ impl Device {
             (SET_VRING_ADDR, &[_, descriptors, used, available, ..], ring) => {
                 let rings = &mut ring?.rings;
                 *rings = Rings { descriptors, used, available, ..*rings };
-                self.queue(index).ok_or(UNSHARED)?;
+                rings.find(&self.memory).ok_or(UNSHARED)?;
             }
             (GET_VRING_BASE, [_], ring) => {
-                ring?.kick = None;
+                let ring = ring?;
+                ring.kick = None;
+                let position = self.memory.peek(ring.rings.used.wrapping_add(2)).map_or(0, u16::from_le_bytes);
                 return Ok(Some(first & 0xffff_ffff | u64::from(position) << 32));
             }
             (SET_VRING_KICK, [_], ring) => {
