@@ -107,6 +107,8 @@ fn a_stream_is_whole_though_workers_and_pumps_are_killed() {
             havoc.kills("worker");
             scene.host("until pump=$(ps -eo pid=,stat=,comm= | awk '$2 !~ /Z/ && $3 == \"weir-pump\" { print $1 }') && [ \"$pump\" ]; do sleep 0.01; done; kill -9 $pump").run();
         }
+        server.ends_with("ok");
+        server.does("shutdown");
         machine.ends_with("300000000 bytes, EOF");
         assert_eq!(scene.stats()["malformed_frames"], 0);
     });
