@@ -20,6 +20,7 @@ lock_type = "file"
 helper_binaries_dir = ["$HOME/.local/bin", "/usr/lib/podman", "/usr/libexec/podman"]
 [network]
 network_backend = "netavark"
+network_config_dir = "$HOME/networks"
 END
 cp "$(command -v busybox)" ~/image/usr/bin/
 busybox --list | grep -vx busybox | while read -r name; do ln -s busybox ~/image/usr/bin/"$name"; done
