@@ -9,7 +9,7 @@ use std::process::Command;
 /// The peers are fastest with the largest frames.
 const PEER_MTU: &str = "65520";
 /// Without port forwarding, as podman runs it: looking for ports costs pasta CPU time every second.
-const PASTA_FLAGS: &str = "-q --config-net --no-map-gw -t none -u none -T none -U none";
+pub const PASTA_FLAGS: &str = "-q --config-net --no-map-gw -t none -u none -T none -U none";
 
 #[derive(Clone)]
 pub struct Contender {
@@ -29,6 +29,11 @@ enum Launcher {
         program: String,
         flags: Vec<String>,
     },
+    /// A shell line that runs `"$@"` with the lab's programs for guests, and what root does first.
+    Shell {
+        line: String,
+        preparation: String,
+    },
 }
 
 impl Contender {
@@ -42,6 +47,41 @@ impl Contender {
 
     pub fn trickle(bits_per_second: f64) -> Self {
         Self::new("trickle", Launcher::Trickle(format!("{:.0}", bits_per_second / 8.0 / 1024.0)))
+    }
+
+    pub fn shell(label: impl Into<String>, line: impl Into<String>) -> Self {
+        Self::new(label, Launcher::Shell { line: line.into(), preparation: String::new() })
+    }
+
+    /// This contender's label and environment, for another way to start it.
+    pub fn as_shell(&self, suffix: &str, line: impl Into<String>) -> Self {
+        Self { env: self.env.clone(), ..Self::shell(format!("{} {suffix}", self.label), line) }
+    }
+
+    pub fn labelled(self, label: &str) -> Self {
+        Self { label: label.into(), ..self }
+    }
+
+    /// Has root run this line before the contender starts.
+    pub fn after(mut self, line: &str) -> Self {
+        if let Launcher::Shell { preparation, .. } = &mut self.launcher {
+            *preparation = line.into();
+        }
+        self
+    }
+
+    pub fn preparation(&self) -> Option<&str> {
+        match &self.launcher {
+            Launcher::Shell { preparation, .. } => Some(preparation),
+            _ => None,
+        }
+    }
+
+    pub fn pasta_program(&self) -> Option<&str> {
+        match &self.launcher {
+            Launcher::Pasta(program) => Some(program),
+            _ => None,
+        }
     }
 
     /// The same contender once more, to show the noise.
@@ -85,6 +125,7 @@ impl Contender {
             Launcher::Pasta(program) => {
                 [program.as_str()].into_iter().chain(PASTA_FLAGS.split(' ')).chain(["--mtu", PEER_MTU, "--"]).collect()
             }
+            Launcher::Shell { line, .. } => vec!["sh", "-c", line, "sh"],
             Launcher::Slirp => vec![&bench, "slirp", PEER_MTU, "--"],
             Launcher::Trickle(rate) => vec!["trickle", "-s", "-u", rate, "-d", rate],
             Launcher::Weir { program, flags } => {
@@ -145,7 +186,7 @@ fn peers(extra_pastas: &[PathBuf]) -> Result<Vec<Contender>> {
     Ok(peers)
 }
 
-fn installed(name: &str) -> Option<PathBuf> {
+pub fn installed(name: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH").unwrap_or_default();
     let found = std::env::split_paths(&path).map(|directory| directory.join(name)).find(|path| path.is_file());
     if found.is_none() {
@@ -154,7 +195,7 @@ fn installed(name: &str) -> Option<PathBuf> {
     found
 }
 
-fn version(program: &Path) -> Result<String> {
+pub fn version(program: &Path) -> Result<String> {
     let output = Command::new(program).arg("--version").output();
     let output = output.with_context(|| format!("cannot run {}", program.display()))?;
     let own = version_in(&String::from_utf8_lossy(&output.stdout));

@@ -13,6 +13,7 @@ mod machine;
 mod markdown;
 mod options;
 mod plot;
+mod race;
 mod rounds;
 mod sections;
 mod session;
@@ -84,6 +85,10 @@ fn benchmark(options: &Options) -> Result<()> {
             Section::Divert => ("divert", sections::divert::run(&field, options)),
             Section::Sockets => ("sockets", sections::sockets::run(&field, options)),
             Section::Neighbours => ("neighbours", sections::neighbours::run(&field, options)),
+            Section::Podman => ("podman", sections::podman::run(&field, options)?),
+            Section::Machines => ("machines", sections::machines::run(&field, options)?),
+            Section::Uml => ("uml", sections::uml::run(&field, options)?),
+            Section::Crowd => ("crowd", sections::crowd::run(&field)),
         };
         json[name] = report.json;
         save(options, &json)?;

@@ -86,6 +86,14 @@ pub enum Section {
     Sockets,
     /// Guest to guest against loopback
     Neighbours,
+    /// The speed workloads inside rootless podman
+    Podman,
+    /// The speed workloads in a synthetic machine, against passt and QEMU's user network
+    Machines,
+    /// User-Mode Linux by message size and past saturation, beside its TAP transport
+    Uml,
+    /// The memory of 200 guests
+    Crowd,
 }
 
 #[derive(Args)]
@@ -93,13 +101,13 @@ pub struct Options {
     /// What to measure [default: everything]
     #[arg(value_name = "SECTION")]
     pub sections: Vec<Section>,
-    /// Only these workloads, in speed and remedies
+    /// Only these workloads, in speed, remedies, podman and machines
     #[arg(long, value_name = "WORKLOAD", value_delimiter = ',')]
     pub only: Vec<Workload>,
     /// Rounds, in the sections that have them
     #[arg(long, value_name = "N", default_value_t = 5, value_parser = value_parser!(u16).range(1..=100))]
     pub rounds: u16,
-    /// The length of one run in speed, remedies, depth, breadth, rules, divert, sockets and neighbours
+    /// The length of one run, in the sections that have rounds
     #[arg(long, value_name = "S", default_value_t = 2, value_parser = value_parser!(u32).range(1..=60))]
     pub seconds: u32,
     /// A binary to measure; later ones are compared with the first [default: weir beside this program]
@@ -108,9 +116,12 @@ pub struct Options {
     /// Also measure the first binary with this environment variable
     #[arg(long, value_name = "LABEL=VARIABLE=VALUE", value_parser = parse_variant)]
     pub variant: Vec<Variant>,
-    /// Another pasta to measure, beside the one in PATH; the lab's user must be able to run it
+    /// Another pasta to measure, beside the one in PATH, with its passt beside it; the lab's user must be able to run it
     #[arg(long, value_name = "PATH")]
     pub pasta: Vec<PathBuf>,
+    /// The podman to run; pasta needs version 4.4 or later. A runc beside it is used
+    #[arg(long, value_name = "PATH")]
+    pub podman: Option<PathBuf>,
     /// Leave out pasta and slirp4netns
     #[arg(long)]
     pub no_peers: bool,

@@ -73,6 +73,20 @@ impl Testbed {
 
     /// Starts an agent as the contender's guest, run by the ordinary user.
     pub fn guest(&self, contender: &Contender) -> Result<Session> {
+        self.prepare(contender)?;
+        self.another_guest(contender)
+    }
+
+    fn prepare(&self, contender: &Contender) -> Result<()> {
+        if let Some(line) = contender.preparation() {
+            self.lab.install_guests()?;
+            Child::run(self.lab.host_root("sh").args(["-ec", line]))?.succeeded()?;
+        }
+        Ok(())
+    }
+
+    /// As [`Self::guest`], in a lab that has had one of this contender's.
+    pub fn another_guest(&self, contender: &Contender) -> Result<Session> {
         let argv = contender.wrap(&[&bench_path(), "agent"]);
         let mut command = self.lab.host(&argv[0]);
         command.args(&argv[1..]).envs(contender.env.iter().cloned());

@@ -99,7 +99,10 @@ impl Workload {
     pub fn run(self, testbed: &mut Testbed, contender: &Contender, seconds: u32) -> Outcome {
         // The previous lab's clean-up is not this contender's cost.
         clock::sleep(SETTLE);
-        let mut load = |tool: Tool, flags| tool.run(flags, testbed, contender, seconds);
+        let mut load = |tool: Tool, flags| {
+            let mut guest = testbed.guest(contender)?;
+            tool.read(flags, testbed, &mut guest, seconds)
+        };
         let spent = match self {
             Self::TcpUp => load(Tool::Iperf3, &[]),
             Self::TcpDown => load(Tool::Iperf3, &["-R"]),
@@ -121,14 +124,14 @@ impl Workload {
     }
 }
 
-struct Spent {
-    reading: Reading,
+pub struct Spent {
+    pub reading: Reading,
     cpu_seconds: f64,
 }
 
 /// A load program for the guest.
 #[derive(Clone, Copy)]
-enum Tool {
+pub enum Tool {
     Iperf3,
     Sockperf,
     Wrk,
@@ -163,10 +166,15 @@ impl Tool {
     }
 
     /// Nothing if it stalled.
-    fn run(self, flags: &[&str], testbed: &mut Testbed, contender: &Contender, seconds: u32) -> Result<Option<Spent>> {
+    pub fn read(
+        self,
+        flags: &[&str],
+        testbed: &mut Testbed,
+        guest: &mut Session,
+        seconds: u32,
+    ) -> Result<Option<Spent>> {
         let command = self.command(testbed.serve(self.service())?, seconds);
         let argv = command.split(' ').chain(flags.iter().copied()).map(String::from).collect();
-        let mut guest = testbed.guest(contender)?;
         let before = machine::busy_seconds()?;
         let output: Option<String> = guest.ask(Request::Run { argv, limit: f64::from(seconds) + GRACE })?;
         let cpu_seconds = machine::busy_seconds()? - before;

@@ -10,6 +10,7 @@ mod datagrams;
 pub mod echo;
 pub mod fetch;
 pub mod link;
+pub mod offer;
 pub mod probes;
 pub mod processes;
 pub mod programs;
@@ -64,6 +65,12 @@ pub enum Request {
         server: SocketAddr,
         per_second: u32,
         count: u32,
+    },
+    /// Asks for the document on new connections at a fixed rate, however many are answered.
+    Offer {
+        server: SocketAddr,
+        per_second: u32,
+        seconds: u32,
     },
     /// Opens connections and keeps them. Answers with how many opened in time.
     Connect {
@@ -192,6 +199,7 @@ impl Agent {
             }
             Request::Fetch { load, from, until } => to_value(fetch::run(&load, from, until)?),
             Request::Trickle { server, per_second, count } => to_value(trickle::run(server, per_second, count)?),
+            Request::Offer { server, per_second, seconds } => to_value(offer::run(server, per_second, seconds)?),
             Request::Connect { server, count, until } => to_value(connections.connect(&vec![server; count], until)?),
             Request::ConnectEach { servers, until } => to_value(connections.connect(&servers, until)?),
             Request::Listen { address } => to_value(connections.listen(address)?),

@@ -10,6 +10,8 @@ use std::path::Path;
 #[derive(Clone, Debug, Deserialize, Serialize)]
 pub struct Process {
     pub pid: u32,
+    /// The name of the file that it runs.
+    pub program: String,
     /// It runs the benchmark's own binary, so it is load and not a contender.
     pub is_load: bool,
     /// Unknown if the process may not be inspected.
@@ -51,6 +53,12 @@ fn inspect(pid: u32, ourselves: &Path) -> Option<Process> {
     let rollup = read_to_string(directory.join("smaps_rollup")).unwrap_or_default();
     Some(Process {
         pid,
+        program: read_link(directory.join("exe"))
+            .unwrap_or_default()
+            .file_name()
+            .unwrap_or_default()
+            .to_string_lossy()
+            .into(),
         is_load: is_load(&directory, ourselves),
         pss_bytes: number_after(&rollup, "Pss:").map(|kibibytes| kibibytes * 1024.0),
         cpu_seconds: cpu_seconds(&directory),
@@ -82,8 +90,14 @@ mod tests {
 
     #[test]
     fn new_processes_count_whole_and_ended_ones_not_at_all() {
-        let process =
-            |pid, cpu_seconds| Process { pid, is_load: false, pss_bytes: None, cpu_seconds, pipes: [].into() };
+        let process = |pid, cpu_seconds| Process {
+            pid,
+            is_load: false,
+            program: String::new(),
+            pss_bytes: None,
+            cpu_seconds,
+            pipes: [].into(),
+        };
         assert_eq!(cpu_between(&[process(1, 2.0), process(2, 9.0)], &[process(1, 2.5), process(3, 1.0)]), 1.5);
     }
 }

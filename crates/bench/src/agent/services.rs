@@ -11,6 +11,9 @@ use std::process::{Child, Command, Stdio};
 /// The size of the page that nginx serves at [`PAGE_PATH`].
 pub const PAGE_BYTES: usize = 1024;
 pub const PAGE_PATH: &str = "/page";
+/// A larger one, at [`DOCUMENT_PATH`].
+pub const DOCUMENT_BYTES: usize = 32 << 10;
+pub const DOCUMENT_PATH: &str = "/document";
 /// The size of the file that [`Service::Files`] and [`Service::Rsync`] serve at [`FILE_PATH`].
 pub const FILE_BYTES: usize = 128 << 20;
 pub const FILE_PATH: &str = "/file";
@@ -92,6 +95,7 @@ fn write_site(service: Service, address: SocketAddr) -> Result<PathBuf> {
     let site = Path::new(&runtime).join(format!("bench-site-{}", address.port()));
     fs::create_dir_all(&site)?;
     fs::write(site.join(PAGE_PATH.trim_start_matches('/')), [b'x'; PAGE_BYTES])?;
+    fs::write(site.join(DOCUMENT_PATH.trim_start_matches('/')), [b'x'; DOCUMENT_BYTES])?;
     if matches!(service, Service::Files | Service::Rsync) {
         fs::write(site.join(FILE_PATH.trim_start_matches('/')), vec![b'x'; FILE_BYTES])?;
     }

@@ -136,7 +136,7 @@ fn growth(field: &Field, contender: &Contender, count: usize) -> Result<Growth> 
 }
 
 /// The kernel frees an earlier run's sockets in the background, which would hide this run's.
-fn await_steady_slab() -> Result<()> {
+pub fn await_steady_slab() -> Result<()> {
     const STEADY_BYTES: f64 = 500e3;
     const MOST_WAITS: usize = 15;
     for _ in 0..MOST_WAITS {
@@ -156,7 +156,7 @@ fn contenders_processes(testbed: &mut Testbed, fixtures: &[Process]) -> Result<V
     Ok(processes)
 }
 
-fn pss(processes: &[Process]) -> Result<f64> {
+pub fn pss(processes: &[Process]) -> Result<f64> {
     let sum = processes.iter().try_fold(0.0, |sum, process| Some(sum + process.pss_bytes?));
     sum.context("cannot read a process's memory; run as root")
 }

@@ -4,6 +4,7 @@ pub mod background;
 pub mod breadth;
 pub mod capture;
 pub mod control;
+pub mod crowd;
 pub mod delay;
 pub mod depth;
 pub mod divert;
@@ -12,8 +13,10 @@ pub mod filters;
 pub mod goodput;
 pub mod impaired;
 pub mod limiters;
+pub mod machines;
 pub mod memory;
 pub mod neighbours;
+pub mod podman;
 pub mod priority;
 pub mod rate;
 pub mod recovery;
@@ -22,6 +25,7 @@ pub mod rules;
 pub mod shares;
 pub mod sockets;
 pub mod speed;
+pub mod uml;
 
 /// A section's results, for people and for programs.
 pub struct Report {

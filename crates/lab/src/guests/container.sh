@@ -3,6 +3,9 @@
 # container.sh FLAG... lab CMD...: `podman run`, with the host's programs.
 set -eu
 if [ "$1" != prepare ]; then
+    # A podman from elsewhere may be too new for the system's runtime.
+    runc=$(dirname "${PODMAN:-/}")/runc
+    [ ! -x "$runc" ] || set -- --runtime "$runc" --cgroups=enabled "$@"
     exec "${PODMAN:-podman}" run --rm -i --pull=never --log-driver=none -v /usr:/usr:ro -v /run/lab/bin:/run/lab/bin:ro \
         -v /etc/alternatives:/etc/alternatives:ro -e "PATH=$PATH" "$@"
 fi
