@@ -96,15 +96,11 @@ fn parse() -> Result<Cli, clap::Error> {
         .map(|name| (name, name.into(), 1))
         .or_else(|| named(words.get(1).map(AsRef::as_ref)).map(|name| (name, format!("weir {name}"), 2)));
     let command = match (dropped_in, &words[..]) {
-        (Some((name, usage, skipped)), _) => {
-            let words = drop_in::arguments(name, &words[skipped..])
-                .map_err(|why| clap::Error::raw(ErrorKind::ValueValidation, why))?;
-            match name {
-                "pasta" => Command::Pasta(parse_alone(name, usage, &words)?),
-                "passt" => Command::Passt(parse_alone(name, usage, &words)?),
-                _ => Command::Slirp4netns(parse_alone(name, usage, &words)?),
-            }
-        }
+        (Some((name, usage, skipped)), _) => match name {
+            "pasta" => Command::Pasta(parse_drop_in(name, usage, &words[skipped..])?),
+            "passt" => Command::Passt(parse_drop_in(name, usage, &words[skipped..])?),
+            _ => Command::Slirp4netns(parse_drop_in(name, usage, &words[skipped..])?),
+        },
         (_, [_, first, socket]) if first == "keeper" && socket != "--check" => {
             Command::Keeper { check: false, socket: socket.to_string_lossy().into() }
         }
@@ -117,6 +113,17 @@ fn parse() -> Result<Cli, clap::Error> {
 fn parse_alone<T: Args>(name: &'static str, usage: String, words: &[OsString]) -> Result<T, clap::Error> {
     let parser = T::augment_args(clap::Command::new(name).bin_name(usage).no_binary_name(true));
     T::from_arg_matches(&parser.try_get_matches_from(words)?)
+}
+
+fn parse_drop_in<T: Args>(name: &'static str, usage: String, given: &[OsString]) -> Result<T, clap::Error> {
+    let (parser, options) =
+        (T::augment_args(clap::Command::new(name)), std::env::var_os("WEIR_OPTIONS").unwrap_or_default());
+    let refusal = |why| clap::Error::raw(ErrorKind::ValueValidation, why);
+    let words = drop_in::words::gather(&parser, options, given.into()).map_err(refusal)?;
+    parse_alone(name, usage, &words).map_err(|error| {
+        let counts = error.use_stderr() && words.len() > given.len();
+        if counts { refusal(format!("{} (with the words of WEIR_OPTIONS)", one_line(error))) } else { error }
+    })
 }
 
 fn main() -> ExitCode {

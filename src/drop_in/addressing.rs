@@ -68,7 +68,7 @@ pub struct Addressing {
     #[arg(short, long, value_name = "NAME")]
     interface: Option<String>,
     /// The host's address that traffic leaves from; once for each IP version
-    #[arg(short, long, value_name = "ADDR", value_parser = any_address)]
+    #[arg(short, long, value_name = "ADDR", value_parser = any_address, visible_alias = "source")]
     outbound: Vec<IpAddr>,
     /// The host's interface that IPv4 leaves by
     #[arg(long, value_name = "NAME")]

@@ -14,6 +14,8 @@ use std::os::fd::OwnedFd;
 use std::path::Path;
 
 const LONGEST: usize = 4096;
+/// So that their list fits one write.
+const MOST_ENTRIES: usize = 1024;
 /// A further one takes the place of the oldest.
 const MOST_CLIENTS: usize = 64;
 
@@ -101,6 +103,9 @@ impl Api {
         }
         if self.entries.iter().any(|old| (old.proto, old.host_addr, old.host_port) == (proto, host_addr, host_port)) {
             return Err(format!("port {host_port}/{proto} is forwarded already; remove that entry first"));
+        }
+        if self.entries.len() >= MOST_ENTRIES {
+            return Err(format!("{MOST_ENTRIES} ports are forwarded already; remove one, or give ranges to --publish"));
         }
         let entry = Entry { id: self.last_id + 1, proto, host_addr, host_port, guest_addr, guest_port };
         helper::publish(server, Forward { ports: entry.ports(), to: Some(guest_addr), lenient: false })?;

@@ -5,9 +5,9 @@ use super::spec::{self, Spec};
 use crate::guest::GuestFlags;
 use crate::helper::{self, Stage};
 use crate::output;
-use netweir_control::Transport;
 use netweir_control::link::{Layout, Link};
 use netweir_control::protocol::Forward;
+use netweir_control::{Publish, Transport};
 use netweir_server::guests::machine::lan::{self, Offer, Service};
 use std::path::PathBuf;
 
@@ -53,6 +53,9 @@ pub struct Common {
     /// The same for UDP
     #[arg(short, long, value_name = "SPEC")]
     pub udp_ports: Vec<Spec>,
+    /// A port as `weir run` takes it; may be repeated
+    #[arg(long, value_name = "[ADDR:]HOST[:GUEST][/udp]")]
+    publish: Vec<Publish>,
     #[arg(long, hide = true)]
     runas: Option<String>,
     #[arg(long, hide = true)]
@@ -92,6 +95,11 @@ pub struct Common {
 impl Common {
     pub fn stage(&mut self) -> Result<Stage, String> {
         super::refuse(&[
+            (
+                self.pcap.as_ref().and_then(|it| it.to_str()).is_some_and(|it| it.parse::<Publish>().is_ok()),
+                "-p with a port",
+                "here it names a capture file; use --publish or -t",
+            ),
             (self.runas.is_some(), "--runas", "start it as that user"),
             (self.freebind, "--freebind", "publish ports on an address that the host has, or on all"),
         ])?;
@@ -103,7 +111,9 @@ impl Common {
     }
 
     pub fn forwards(&self) -> Vec<Forward> {
-        [spec::forwards(&self.tcp_ports, Transport::Tcp), spec::forwards(&self.udp_ports, Transport::Udp)].concat()
+        let named = self.publish.iter().copied().map(Forward::from).collect();
+        [spec::forwards(&self.tcp_ports, Transport::Tcp), spec::forwards(&self.udp_ports, Transport::Udp), named]
+            .concat()
     }
 
     pub fn link(&self, layout: Layout) -> Result<Link, String> {

@@ -8,30 +8,9 @@ pub mod pasta;
 pub mod slirp4netns;
 mod spawned;
 mod spec;
-
-use std::ffi::OsString;
+pub mod words;
 
 pub const NAMES: [&str; 3] = ["pasta", "passt", "slirp4netns"];
-
-/// The arguments, behind the words of `WEIR_OPTIONS`, so that a caller's own win.
-pub fn arguments(name: &str, given: &[OsString]) -> Result<Vec<OsString>, String> {
-    let options = std::env::var_os("WEIR_OPTIONS").unwrap_or_default();
-    let words = options.to_str().and_then(|text| shlex::split(&text.trim_start_matches('\u{feff}').replace('\r', " ")));
-    let words = words.ok_or("WEIR_OPTIONS has a quote that is not closed, or is not UTF-8; write it as for a shell")?;
-    let mut all: Vec<_> = words.into_iter().map(OsString::from).chain(given.iter().cloned()).collect();
-    // pasta's --trace has no value, and ours has a file.
-    for index in (0..all.len()).take_while(|_| name != "slirp4netns") {
-        let is_a_file = |next: &OsString| {
-            next == "none" || next.to_string_lossy().split(',').all(|path| std::path::Path::new(path).exists())
-        };
-        if all[index] == "--" {
-            break;
-        } else if all[index] == "--trace" && !all.get(index + 1).is_some_and(is_a_file) {
-            all[index] = "--debug".into();
-        }
-    }
-    Ok(all)
-}
 
 /// The first of these flags that was given is refused.
 fn refuse(flags: &[(bool, &str, &str)]) -> Result<(), String> {

@@ -117,7 +117,7 @@ impl Options {
         }
         layout.loopback = (!self.no_splice).then_some(Loopback { tcp, udp, direct: self.host_lo_to_ns_lo });
         for (specs, protocol) in [(&common.tcp_ports, Transport::Tcp), (&common.udp_ports, Transport::Udp)] {
-            layout.automatic.extend(spec::is_automatic(specs).then_some(protocol));
+            layout.automatic.extend((spec::is_automatic(specs) && !layout.off.contains(&protocol)).then_some(protocol));
         }
         let mut offer = if self.dhcp_dns { common.offer(&mut layout) } else { common.offer(&mut layout.clone()) }?;
         offer.resolvers.retain(|_| self.dhcp_dns);

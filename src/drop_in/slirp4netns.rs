@@ -1,12 +1,13 @@
 //! `weir slirp4netns`.
 
 use super::api::Api;
-use crate::guest::GuestFlags;
+use crate::guest::{GuestFlags, WayFlags};
 use crate::helper::{self, Clerk, Duty, Helper, Readable, Stage, Target, adopt};
 use crate::vm::{Door, PRIVATE_V4, PRIVATE_V6, Vm};
 use ipnet::IpNet;
 use netweir_control::link::{Layout, Link, Network};
-use netweir_control::{Uplink, printable};
+use netweir_control::printable;
+use netweir_control::protocol::Forward;
 use netweir_server::guests::attached::{Home, address_of};
 use netweir_server::guests::machine::Dialect;
 use std::path::PathBuf;
@@ -113,6 +114,8 @@ pub struct Options {
     version: (),
     #[command(flatten)]
     guest: GuestFlags,
+    #[command(flatten)]
+    way: WayFlags,
 }
 
 impl Options {
@@ -170,20 +173,21 @@ pub fn main(options: &Options) -> Result<u8, String> {
         duties.push(Box::new(Api::open(path, &layout)?));
     }
     let link = Link { mac: options.macaddress, ..Link::new(options.mtu, layout)? };
+    let ports: Vec<_> = options.way.publish.iter().copied().map(Forward::from).collect();
     if is_a_machine {
-        let settings = options.guest.settings(&options.target.with_extension(""), Uplink::default())?;
+        let settings = options.guest.settings(&options.target.with_extension(""), options.way.uplink()?)?;
         let vm = Vm { dialect: Dialect::Packets, door: Door::Path(&options.target, true), link, offer };
-        return vm.serve(&options.guest, settings, &[], &mut stage, duties);
+        return vm.serve(&options.guest, settings, &ports, &mut stage, duties);
     }
     let target = options.target()?;
-    let mut settings = options.guest.settings(&target.subject, Uplink::default())?;
+    let mut settings = options.guest.settings(&target.subject, options.way.uplink()?)?;
     (settings.pid, settings.link) = (target.pid, Some(link));
     let home = Home::Namespace {
         namespace: &target.namespace,
         interface: Some(&options.tapname),
         configured: options.configure,
     };
-    let mut helper = Helper::start(&options.guest, settings, &home, &[])?;
+    let mut helper = Helper::start(&options.guest, settings, &home, &ports)?;
     duties.extend(target.watch);
     duties.extend(helper.sockets.pop().map(|socket| Box::new(Clerk { socket, offer }) as Box<dyn Duty>));
     helper.serve(&mut stage, duties)

@@ -16,9 +16,11 @@ pub struct Listener {
 impl Listener {
     /// Takes the place of a socket that nobody listens on, and of nothing else.
     pub fn open(path: &Path, kind: SocketType) -> Result<(Listener, OwnedFd), String> {
+        let is_socket = || path.symlink_metadata().is_ok_and(|data| data.file_type().is_socket());
         let failed = |errno| {
             let fix = match errno {
                 Errno::NAMETOOLONG => "a socket's path has at most 107 bytes",
+                Errno::ADDRINUSE if !is_socket() => "that file is not a socket, so name another",
                 Errno::ADDRINUSE => "end its user or remove it, or name another",
                 _ => "name a socket in a directory that you can write",
             };
@@ -32,7 +34,7 @@ impl Listener {
         let is_stale = || {
             socket(SocketType::DGRAM).and_then(|probe| rustix::net::connect(probe, &address)) == Err(Errno::CONNREFUSED)
         };
-        if path.symlink_metadata().is_ok_and(|data| data.file_type().is_socket()) && is_stale() {
+        if is_socket() && is_stale() {
             let _ = std::fs::remove_file(path);
         }
         let socket = socket(kind).map_err(failed)?;

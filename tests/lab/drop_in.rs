@@ -295,6 +295,75 @@ fn traffic_leaves_from_the_outbound_address_and_a_protocol_can_be_off() {
 }
 
 #[test]
+fn a_socket_that_is_open_on_the_host_leaves_by_the_outbound_address_too() {
+    let scene = Scene::new();
+    scene.root("ip address add $SPARE/$PREFIX dev eth0").run();
+    let (mut guest, mut server) = (scene.behind_pasta("--config-net --source $SPARE --no-map-gw"), scene.far_peer());
+    server.does("udp $REMOTE 7000");
+    guest.does("udp $ANY 7001");
+    eventually("its port is open", || scene.host("ss -Hnul sport = 7001").run().contains("7001"));
+    guest.does("sendto $REMOTE 7000 hello");
+    server.answers("recvfrom", "hello from $SPARE");
+}
+
+#[test]
+fn a_protocol_that_is_off_leads_in_neither() {
+    let scene = Scene::new();
+    let mut guest = scene.behind_pasta("--config-net --no-tcp");
+    guest.does("sh busybox httpd -p 7000");
+    guest.does("udp $ANY 7001");
+    eventually("its ports have been looked at", || scene.host("ss -Hnul sport = 7001").run().contains("7001"));
+    scene.far_peer().answers("connect $HOST 7000", "ECONNREFUSED");
+    assert_one_message(&scene.host("weir pasta --no-udp -u 7002 true").outcome(), "--no-udp");
+}
+
+#[test]
+fn a_client_is_judged_by_its_real_address_not_by_what_the_guest_sees() {
+    // The gateway is far, and to the guest its address stands for the host's loopback.
+    for (rule, admitted) in [("--deny $FAR", false), ("--deny localhost", true)] {
+        let scene = Scene::new();
+        let (mut guest, mut client) =
+            (scene.behind_pasta(&format!("--config-net -t 7000 -u 7000 {rule}")), scene.far_peer());
+        guest.does("echo_service $ANY 7000");
+        let connected = client.ask("connect $HOST 7000") == "ok" && client.ask("send hello") == "ok";
+        assert_eq!(connected && client.ask("recv") == "hello", admitted, "{rule}");
+        client.does("udp $ANY 0");
+        client.does("sendto $HOST 7000 hello");
+        if admitted {
+            client.answers("recvfrom", "hello from $HOST");
+        } else {
+            eventually("it is refused", || scene.host("weir log").run().contains("192.0.2.2:7000/udp"));
+        }
+    }
+}
+
+#[test]
+fn a_lookup_through_a_renumbered_port_is_judged() {
+    let scene = Scene::new();
+    let _resolver = scene.root("resolver.py 127.0.0.1 $REMOTE --log asked").peer();
+    scene.root("echo nameserver 127.0.0.1 >/etc/resolv.conf").run();
+    let ask = r#"exec 3<>/dev/tcp/127.0.0.1/5353; printf "\0\30\0\1\1\0\0\1\0\0\0\0\0\0\1$0\4test\0\0\1\0\1" >&3; head -c42 <&3 | wc -c"#;
+    let line = |name| scene.host(&format!("weir pasta --config-net --allow a.test -T 5353:53 bash -c '{ask}' {name}"));
+    line("a").run();
+    assert!(line("b").outcome().stderr.contains("refused a lookup of b.test"));
+    scene.host("cat asked").prints("a.test");
+}
+
+#[test]
+fn slirp4netns_takes_our_ports_and_keeps_the_hosts_loopback_to_itself() {
+    let scene = Scene::new();
+    let ((mut guest, _helper), mut host) = (scene.behind_slirp("-c -p 8080:80"), scene.host_peer());
+    guest.does("listen $ANY 80");
+    scene.far_peer().does("connect $HOST 8080");
+    guest.answers("accept", "$FAR");
+    host.does("udp $LOOPBACK 7000");
+    guest.does("udp $ANY 7001");
+    guest.does("sendto 10.0.2.2 7000 hello");
+    host.answers("recvfrom", "hello from $LOOPBACK");
+    scene.host("ss -Hnua | awk '{ print $4 }' | cut -d: -f1 | uniq").prints("127.0.0.1");
+}
+
+#[test]
 fn pasta_runs_a_command_as_root_of_a_new_namespace() {
     let scene = Scene::new();
     let outcome = scene

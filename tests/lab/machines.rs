@@ -197,6 +197,17 @@ print(ours.recv(99)[4 + 54])";
 }
 
 #[test]
+fn a_message_that_trickles_in_ends_its_connection() {
+    let scene = Scene::new();
+    let vm = scene.vm("vhost-user", "--one-off");
+    let trickle = r"import socket, time
+s = socket.socket(socket.AF_UNIX); s.connect('vm.sock'); s.send(bytes([1, 0, 0, 0, 1, 0, 0, 0, 0, 16, 0, 0]))
+for _ in range(4000): s.send(b'x'); time.sleep(0.5)";
+    assert!(scene.host(&format!("python3 -c \"{trickle}\"")).outcome().stderr.contains("Error"));
+    vm.exits();
+}
+
+#[test]
 fn a_lying_driver_hurts_only_itself() {
     let scene = Scene::new();
     let (vm, pid) = scene.helper("weir vm --ready-fd 3 --vhost-user vm.sock");

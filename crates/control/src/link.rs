@@ -128,6 +128,14 @@ impl Network {
         IpNet::new(self.address, self.prefix).is_ok_and(|net| net.contains(&ip))
     }
 
+    /// Host 1 of a made-up network.
+    fn stranger(&self) -> IpAddr {
+        match self.gateway {
+            IpAddr::V4(ip) => Ipv4Addr::from_bits(ip.to_bits().wrapping_sub(1)).into(),
+            IpAddr::V6(ip) => Ipv6Addr::from_bits(ip.to_bits().wrapping_sub(1)).into(),
+        }
+    }
+
     fn is_made_up(&self, ip: IpAddr) -> bool {
         let on_link = self.contains(ip) || matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
         (self.private && on_link) || (self.forwarders.contains(&ip) && ip != self.gateway)
@@ -174,17 +182,18 @@ impl Layout {
         let host = network.host_loopback.unwrap_or(network.gateway);
         match () {
             () if ip.is_loopback() && near && self.loopback.is_some() => ip,
+            // A real host that has a made-up address must not pass for ours.
+            () if network.private && network.is_made_up(ip) => network.stranger(),
             () if ip == network.address => network.host_address.unwrap_or(host),
-            () if ip.is_loopback() || network.is_made_up(ip) => host,
+            () if ip.is_loopback() => host,
+            () if network.is_made_up(ip) => network.gateway,
             () => ip,
         }
     }
 
-    /// Whom a peer of the guest's stands for, for rules.
+    /// Whom a destination of the guest's stands for, for rules.
     pub fn meaning(&self, protocol: Transport, remote: SocketAddr) -> SocketAddr {
-        let is_the_host = self.network(remote.is_ipv6()).is_some_and(|it| it.private && it.gateway == remote.ip());
-        let client = if is_the_host { (localhost(remote.is_ipv6()), remote.port()).into() } else { remote };
-        self.outside(protocol, remote).unwrap_or(client)
+        self.outside(protocol, remote).unwrap_or(remote)
     }
 }
 
@@ -217,8 +226,8 @@ mod tests {
         ] {
             assert_eq!(outside(&layout, protocol, remote), real, "{remote}");
         }
-        for client in ["127.0.0.1", "10.0.2.100", "10.0.2.15"] {
-            assert_eq!(presented(&layout, client, true), "10.0.2.2");
+        for (client, seen) in [("127.0.0.1", "10.0.2.2"), ("10.0.2.100", "10.0.2.1"), ("10.0.2.2", "10.0.2.1")] {
+            assert_eq!(presented(&layout, client, true), seen);
         }
         layout.networks[0].host_loopback = Some(layout.networks[0].gateway);
         assert_eq!(outside(&layout, Tcp, "10.0.2.2:80"), "127.0.0.1:80");

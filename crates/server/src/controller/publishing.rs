@@ -18,6 +18,12 @@ impl Controller {
         if !fits(ports.host) || !fits(ports.guest) || ports.protocol == Transport::Icmp {
             return Err("only TCP and UDP ports from 1 to 65535 can be published".into());
         }
+        if settings.layout().is_some_and(|layout| layout.off.contains(&ports.protocol)) {
+            let (port, protocol) = (ports.host, ports.protocol);
+            return Err(format!(
+                "cannot publish port {port}/{protocol} under --no-{protocol}; leave out one or the other"
+            ));
+        }
         let mut addresses =
             ports.address.or(settings.uplink.source).map_or([false, true].map(unspecified).into(), |ip| vec![ip]);
         addresses.retain(|ip| settings.layout().is_none_or(|layout| layout.network(ip.is_ipv6()).is_some()));
@@ -33,13 +39,17 @@ impl Controller {
 
     pub(super) fn publish(&self, guest: GuestId, Forward { ports, to, lenient }: Forward) -> Result<(), String> {
         let protocol = ports.protocol;
+        // For pasta and passt, -p is a capture.
+        let flag = if self.visitors[&guest].settings.layout().is_some() { "--publish" } else { "-p" };
         for (host, port) in self.spread(guest, ports)? {
             let ip = to.filter(|to| to.is_ipv6() == host.is_ipv6()).unwrap_or(unspecified(host.is_ipv6()));
             let why = match orders::give(&Order::Publish { guest, protocol, host, to: (ip, port).into() }) {
                 Ok(_) => continue,
                 Err(Errno::AFNOSUPPORT) if ports.address.is_none() => continue,
                 Err(Errno::ACCESS | Errno::ADDRINUSE) if lenient => continue,
-                Err(Errno::ACCESS) => format!("it needs privilege; use -p {}:{port}", host.port().saturating_add(8000)),
+                Err(Errno::ACCESS) => {
+                    format!("it needs privilege; use {flag} {}:{port}", host.port().saturating_add(8000))
+                }
                 Err(Errno::ADDRINUSE) => {
                     format!("{}; stop its user (`ss -lntup`), or choose another port", Publish::BUSY)
                 }

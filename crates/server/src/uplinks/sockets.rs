@@ -43,7 +43,11 @@ impl Sockets {
     }
 
     pub fn is_pinned(&self) -> bool {
-        self.pins.is_pinned() || self.layout.networks.iter().any(|it| it.source.is_some() || it.interface.is_some())
+        self.pins.is_pinned() || self.has_own_way_out()
+    }
+
+    pub fn has_own_way_out(&self) -> bool {
+        self.layout.networks.iter().any(|it| it.source.is_some() || it.interface.is_some())
     }
 
     /// Where lookups for `remote` really go, if `--dns` or a forwarder sends them elsewhere.

@@ -1,9 +1,10 @@
 //! What a guest's addresses mean on the host, and the host's to the guest. Without a layout, they are the same.
 
 use super::Worker;
-use crate::state::{GuestId, Protocol};
+use crate::state::{Flow, GuestId, Protocol};
 use netweir_control::link::{Layout, localhost};
 use netweir_flow::Endpoint;
+use netweir_flow::stream::Side;
 use netweir_wire::Device;
 use std::net::IpAddr;
 
@@ -32,7 +33,17 @@ impl Worker {
         }
     }
 
-    /// Whom the rules take a peer for.
+    /// A stream's peer as the host knows it. What a client is shown as does not tell: several look alike.
+    pub(super) fn real_end(&self, flow: &Flow) -> Endpoint {
+        let (guest, seen) = (flow.guest_id(), flow.remote.get());
+        match (flow.inbound.get(), self.layout(guest)) {
+            (_, None) => seen,
+            (true, _) => flow.socket(Side::Host).peer_address().map_or(seen, Endpoint::from),
+            (false, _) => self.meaning(guest, Protocol::TCP, seen),
+        }
+    }
+
+    /// Whom the rules take a destination for.
     pub(super) fn meaning(&self, guest: GuestId, protocol: Protocol, remote: Endpoint) -> Endpoint {
         self.layout(guest).map_or(remote, |layout| layout.meaning(protocol.transport(), remote.address()).into())
     }
@@ -59,19 +70,18 @@ impl Worker {
     }
 
     /// The ends with which a client on the host's `::1` can be sent over IPv4 instead. Its program would
-    /// have tried 127.0.0.1 next, had we not accepted it.
-    pub(super) fn over_ipv4(&self, guest: GuestId, own: Endpoint, client: Endpoint) -> Option<(Endpoint, Endpoint)> {
+    /// have tried 127.0.0.1 next, had we not accepted it. `client` is as the host knows it.
+    pub(super) fn over_ipv4(
+        &self,
+        guest: GuestId,
+        own: Endpoint,
+        client: Endpoint,
+    ) -> Option<(Endpoint, (Endpoint, bool))> {
         let (link, v4) = (self.guests[guest].settings.link.as_ref()?, localhost(false));
-        let is_the_host = client.ip().is_loopback()
-            || client.ip() == own.ip()
-            || link
-                .layout
-                .as_ref()
-                .is_some_and(|it| it.network(true).is_some() && it.presented(localhost(true), false) == client.ip());
         let has_v4 = link.layout.as_ref().is_none_or(|layout| layout.network(false).is_some());
-        (own.is_v6() && (is_the_host || !client.is_v6()) && has_v4).then(|| {
+        (own.is_v6() && client.ip().is_loopback() && has_v4).then(|| {
             let own = Endpoint::new(self.inside(guest, v4), own.port());
-            (own, self.present(guest, own.ip(), Endpoint::new(v4, client.port()), true).0)
+            (own, self.present(guest, own.ip(), Endpoint::new(v4, client.port()), true))
         })
     }
 }

@@ -35,6 +35,13 @@ impl Worker {
         }
     }
 
+    /// A predecessor may have been probing.
+    pub(super) fn end_probes_soon(&mut self) {
+        for guest in self.guests.ids().into_iter().filter(|&guest| self.guests[guest].settings.is_a_machine()) {
+            self.timers.set(self.now + PROBING, Timer::Probes(guest));
+        }
+    }
+
     fn flows_of(&self, guest: GuestId) -> impl Iterator<Item = u32> + use<> {
         self.state.flows.rows().filter(move |(_, flow)| flow.is_live() && flow.guest_id() == guest).map(|(id, _)| id)
     }

@@ -80,7 +80,7 @@ impl Conversations {
         self.real.get(&(port, peer)).copied().or_else(|| self.find(port, peer))
     }
 
-    fn find(&self, port: u32, remote: Endpoint) -> Option<u32> {
+    pub fn find(&self, port: u32, remote: Endpoint) -> Option<u32> {
         self.index.get(&(port, remote)).copied()
     }
 }

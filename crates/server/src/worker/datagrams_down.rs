@@ -47,7 +47,7 @@ impl Worker {
             let talk = &self.state.conversations[conversation];
             for data in runs::segments(data, message.segment) {
                 // Only an answer to the guest's own query teaches a name, and only as it came: a guest can divert it later.
-                if talk.remote.get().port() == DNS_PORT && !talk.inbound.get() {
+                if self.state.real_peer(conversation).port() == DNS_PORT && !talk.inbound.get() {
                     self.overhear(Tag::of(&talk.berth), data);
                 }
 

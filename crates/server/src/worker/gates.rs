@@ -80,7 +80,7 @@ impl Worker {
         let leg = Leg { tag: Tag::of(&flow.berth), direction: Direction::Up, after };
         let gate = self.pass_gates(&chain, leg, Route::Syn, &syn_of(flow));
         if let Gate::Filtered(by) = gate {
-            let peer = self.peer_of(&flow.berth, Protocol::TCP, flow.remote.get());
+            let peer = self.peer_of_stream(flow);
             self.note_refusal(
                 leg.tag,
                 &super::rules::Refusal { by, topic: Topic::of_peer(Cause::FILTER, Protocol::TCP, &peer) },

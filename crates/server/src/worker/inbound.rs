@@ -43,10 +43,10 @@ impl Worker {
         let guest = socket.local_address().ok().map(|asked| self.guest_address(port, Endpoint::from(asked).ip()));
         let whose = self.state.ports[port].guest_id.get();
         let id = guest.and_then(|guest| {
-            let (client, local) = self.present(whose, guest.ip(), client, true);
             // A machine that has shown no IPv6 address would not even refuse.
             let silent = self.guests[whose].settings.is_a_machine() && self.machine_address(whose).is_none();
-            let (guest, client) = self.over_ipv4(whose, guest, client).filter(|_| silent).unwrap_or((guest, client));
+            let as_asked = (guest, self.present(whose, guest.ip(), client, true));
+            let (guest, (client, local)) = self.over_ipv4(whose, guest, client).filter(|_| silent).unwrap_or(as_asked);
             self.within_quota(whose, HostKey::new(Protocol::TCP, guest, client, true))
                 .then(|| self.new_flow(whose, guest, client, local || client.ip() == guest.ip(), true))?
         });
@@ -127,7 +127,8 @@ impl Worker {
         if !flow.inbound.get() {
             return self.refuse(id, Errno::CONNREFUSED);
         }
-        let Some((guest, client)) = self.over_ipv4(flow.guest_id(), flow.guest.get(), flow.remote.get()) else {
+        let Some((guest, (client, local))) = self.over_ipv4(flow.guest_id(), flow.guest.get(), self.real_end(flow))
+        else {
             return self.reset(id);
         };
         let refused = flow.socket(Side::Guest);
@@ -139,6 +140,7 @@ impl Worker {
         flow.stream.clear();
         self.unindex_flow(id);
         flow.remote.set(client);
+        flow.local.set(local || client.ip() == guest.ip());
         commit(&flow.guest, guest);
         self.index_flow(id);
         self.dial(id);

@@ -73,7 +73,7 @@ impl Worker {
 
     pub(super) fn look_up(&mut self, talk: &Conversation, message: &[u8]) -> Fate {
         let tag = Tag::of(&talk.berth);
-        let peer = |worker: &Worker| worker.peer_of(&talk.berth, talk.protocol.get(), talk.remote.get());
+        let peer = |worker: &Worker| worker.peer_of_conversation(talk);
         let Some(mut question) = Question::parse(message) else {
             if self.tolerates_any_query(tag) {
                 return Fate::Leaves;

@@ -33,9 +33,13 @@ impl Worker {
     ) -> Result<u32> {
         let uplink = &self.guests[whose].uplink;
         let resolver = uplink.redirect(remote.address()).filter(|_| protocol == Protocol::UDP);
+        // Nobody else is to answer what a guest without our loopback sends to the host's.
+        let kept_in = remote.ip().is_loopback() && self.layout(whose).is_some_and(|layout| layout.loopback.is_none());
+        // The ports that lead in are not tied to a layout's way out.
+        let may_share = local || !uplink.has_own_way_out();
         let origin = match resolver {
             Some(_) => Origin::DNS_MAPPING,
-            None if local && uplink.is_pinned() => Origin::LOCAL_MAPPING,
+            None if kept_in || (local && uplink.is_pinned()) => Origin::LOCAL_MAPPING,
             None => Origin::MAPPING,
         };
         let fits = |port: &Port| {
@@ -43,6 +47,7 @@ impl Worker {
             port.covers(guest.ip())
                 && match port.origin.get() {
                     Origin::DNS_MAPPING => origin == Origin::DNS_MAPPING && host == remote,
+                    Origin::TWIN | Origin::PUBLISHED if !may_share => false,
                     Origin::TWIN => {
                         origin == Origin::MAPPING || (origin == Origin::LOCAL_MAPPING && host.ip().is_loopback())
                     }
@@ -94,7 +99,12 @@ impl Worker {
         };
         let (socket, raw) = match blank.and_then(|blank| uplink.prepare(blank, protocol, v6, local, setup)) {
             Err(Errno::ACCESS) if protocol == Protocol::PING => {
-                let bind = |socket: Fd| uplink.bind(socket, v6, (ip, 0).into());
+                let bind = |socket: Fd| {
+                    if !local {
+                        uplink.lead_out(socket, v6)?;
+                    }
+                    uplink.bind(socket, v6, (ip, 0).into())
+                };
                 // Root's own guests may use a raw socket instead.
                 let raw = if terms.foreign == 0 {
                     Fd::socket(v6, libc::SOCK_RAW, kind_of(protocol, v6).1)

@@ -41,7 +41,7 @@ impl Worker {
     pub(super) fn start_reading(&mut self, id: u32) {
         let (flow, annex) = (&self.state.flows[id], &self.state.annexes[id as usize]);
         let tag = Tag::of(&flow.berth);
-        let reading = match flow.remote.get().port() {
+        let reading = match self.real_end(flow).port() {
             DNS_PORT if self.judges_lookups(tag) => Reading::LOOKUPS,
             _ if self.guests[tag.guest].settings.learn || self.chain(tag.vif).has_names() => Reading::HOSTS,
             _ => return,
@@ -160,7 +160,7 @@ impl Worker {
         if tolerated {
             return Look::Over;
         }
-        let peer = self.peer_of(&flow.berth, Protocol::TCP, flow.remote.get());
+        let peer = self.peer_of_stream(flow);
         let by = chain.lists.iter().find(|(_, lists)| lists.has_names()).map_or(tag.vif, |(vif, _)| *vif);
         self.refuse_reading(flow, &Refusal { by, topic: Topic::of_peer(Cause::UNREADABLE, Protocol::TCP, &peer) })
     }
@@ -231,7 +231,7 @@ impl Worker {
 
     fn accept_host(&mut self, id: u32, host: &str) -> Result<(), Box<Refusal>> {
         let flow = &self.state.flows[id];
-        let (tag, peer) = (Tag::of(&flow.berth), self.peer_of(&flow.berth, Protocol::TCP, flow.remote.get()));
+        let (tag, peer) = (Tag::of(&flow.berth), self.peer_of_stream(flow));
         self.judge_host(tag.vif, &peer, host)?;
         self.state.annexes[id as usize].host.set(Text::new(host).unwrap_or_default());
         if let row @ Some(_) = self.names.find(self.serial_of(tag.guest), peer.ip, host) {

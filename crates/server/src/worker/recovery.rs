@@ -56,6 +56,7 @@ impl Worker {
         self.resume_ports();
         self.review_flows();
         self.sweep_internal();
+        self.end_probes_soon();
         self.outlets.keys().copied().collect::<Vec<_>>().into_iter().for_each(|row| self.watch_outlet(row));
         if state.notes.used() != 0 {
             self.tell_notes_soon();

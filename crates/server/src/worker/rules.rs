@@ -36,8 +36,17 @@ impl Worker {
         remote.port() == DNS_PORT && (redirected || self.watch.resolution.resolvers.contains(&remote.ip()))
     }
 
-    pub(super) fn peer_of(&self, berth: &Berth, protocol: Protocol, remote: Endpoint) -> Peer {
-        let remote = self.meaning(berth.guest.get(), protocol, remote);
+    pub(super) fn peer_of_stream(&self, flow: &Flow) -> Peer {
+        self.peer_of(&flow.berth, Protocol::TCP, self.real_end(flow))
+    }
+
+    pub(super) fn peer_of_conversation(&self, talk: &Conversation) -> Peer {
+        let aliased = talk.aliased.get().then(|| self.conversations.find(talk.port.get(), talk.remote.get())).flatten();
+        self.peer_of(&talk.berth, talk.protocol.get(), aliased.map_or(talk.remote.get(), |id| self.state.real_peer(id)))
+    }
+
+    /// `remote` is as the host knows it.
+    fn peer_of(&self, berth: &Berth, protocol: Protocol, remote: Endpoint) -> Peer {
         let (guest, ip, own) = (berth.guest.get(), remote.ip(), berth.name.get().checked_sub(1));
         if let Some(other) = self.guest_at(ip) {
             let names = neighbours::names(&self.guests[other].settings.name);
@@ -118,7 +127,7 @@ impl Worker {
     /// For a held flow. If it may go on, it is set up for that; if not, it is ended.
     pub(super) fn clear_stream(&mut self, id: u32) -> bool {
         let flow = &self.state.flows[id];
-        let (tag, peer) = (Tag::of(&flow.berth), self.peer_of(&flow.berth, Protocol::TCP, flow.remote.get()));
+        let (tag, peer) = (Tag::of(&flow.berth), self.peer_of_stream(flow));
         if let Err(refusal) = self.judge_stream(flow, &peer) {
             self.capture_syn(flow, refusal.topic.cause.word());
             self.note_refusal(tag, &refusal, flow.inbound.get());
@@ -142,7 +151,7 @@ impl Worker {
         if !self.is_watched(flow.guest_id()) || self.chain(flow.vif()).lists.is_empty() {
             return true;
         }
-        let (peer, reading) = (self.peer_of(&flow.berth, Protocol::TCP, flow.remote.get()), flow.berth.reading.get());
+        let (peer, reading) = (self.peer_of_stream(flow), flow.berth.reading.get());
         let host = [Reading::HOSTS, Reading::DONE]
             .contains(&reading)
             .then(|| self.state.annexes[id as usize].host.get())
@@ -190,7 +199,7 @@ impl Worker {
         if talk.internal.get() {
             return Ok(Verdict::PASS);
         }
-        let peer = self.peer_of(&talk.berth, protocol, talk.remote.get());
+        let peer = self.peer_of_conversation(talk);
         let published = self.state.ports[talk.port.get()].origin.get() == Origin::PUBLISHED;
         self.judge(tag.vif, protocol, &peer, talk.inbound.get().then_some((talk.guest.get().port(), published)))?;
         if talk.inbound.get() && published {

@@ -102,7 +102,7 @@ impl Worker {
     fn screen_one(&mut self, verdict: Verdict, chain: Option<&Chain>, leg: Leg, datagram: &Datagram<&[u8]>) -> bool {
         let (talk, up) = (&self.state.conversations[datagram.conversation], leg.direction == Direction::Up);
         let refusal = |worker: &Worker, by, cause| {
-            let peer = worker.peer_of(&talk.berth, talk.protocol.get(), talk.remote.get());
+            let peer = worker.peer_of_conversation(talk);
             Refusal { by, topic: Topic::of_peer(cause, talk.protocol.get(), &peer) }
         };
         if up && verdict == Verdict::PASS_BUT_QUIC && quic::is_initial(datagram.data) {

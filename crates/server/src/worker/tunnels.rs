@@ -57,7 +57,7 @@ impl Worker {
     }
 
     fn note_proxy(&mut self, flow: &Flow, why: &str) {
-        let peer = self.peer_of(&flow.berth, Protocol::TCP, flow.remote.get());
+        let peer = self.peer_of_stream(flow);
         self.note_saying(Tag::of(&flow.berth), Topic::of_peer(Cause::PROXY, Protocol::TCP, &peer), why);
     }
 

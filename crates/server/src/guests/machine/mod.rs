@@ -225,7 +225,12 @@ impl Machine {
                 "the machine has corrupted its virtqueue, and has no network until it resets the device".into(),
             ));
         } else if connection.faults >= MOST_FAULTS {
-            self.hang_up(Some("its pump keeps failing, as it does if the machine's memory file shrinks"));
+            let cause = if self.dialect == Dialect::VhostUser {
+                ", as it does if the machine's memory file shrinks"
+            } else {
+                ""
+            };
+            self.hang_up(Some(&format!("its pump keeps failing{cause}")));
         } else {
             self.start_pump();
         }

@@ -6,9 +6,9 @@ use netweir_flow::lan::{Fate, HEAD, Mac, Offer};
 use netweir_flow::tempo::{Tempo, Wait};
 use netweir_sys::scatter::Scatter;
 use netweir_sys::{Errno, Fd, now};
-use netweir_tree::SECOND;
+use netweir_tree::{Direction, SECOND};
 use netweir_wire::offload::Offload;
-use netweir_wire::{ETHERNET_HEADER, LINK_ADDRESS, OFFLOAD_HEADER};
+use netweir_wire::{ETHERNET_HEADER, LINK_ADDRESS, OFFLOAD_HEADER, TCP};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use std::cell::Cell;
 use std::collections::VecDeque;
@@ -75,7 +75,15 @@ pub struct Port<'a> {
 impl<'a> Port<'a> {
     pub fn new(sockets: [Fd; 2], offer: &'a Offer, slate: &'a Slate, bell: Fd) -> Port<'a> {
         let processors = rustix::thread::sched_getaffinity(None).map_or(1, |set| set.count());
-        let tempo = Tempo::new(processors > 1, false);
+        let tempo = {
+            let x = std::env::var("PUMP_X").unwrap_or_default();
+            if x.contains("pin") {
+                let mut s = rustix::thread::CpuSet::new();
+                s.set(0);
+                let _ = rustix::thread::sched_setaffinity(None, &s);
+            }
+            Tempo::new(processors > 1 && !x.contains("nopoll"), !x.contains("nogather"))
+        };
         let (scatter, pending) = Default::default();
         Port {
             sockets,
@@ -126,7 +134,7 @@ impl<'a> Port<'a> {
             Fate::Routed(offload) => {
                 header.copy_from_slice(&offload.0);
                 head[..12].copy_from_slice([LINK_ADDRESS; 2].as_flattened());
-                self.tempo.saw_stream(0, size as u64);
+                observe(&mut self.tempo, Direction::Up, &head[ETHERNET_HEADER..], size);
                 let socket = self.sockets[usize::from(head[12] != 8)];
                 let sent = self.scatter.send(socket, &buffer[skip..OFFLOAD_HEADER + read], after(parts, read));
                 // The link's filter drops what it has shown the worker.
@@ -171,7 +179,9 @@ impl<'a> Port<'a> {
                 Err(_) => self.ready[which] = false,
             }
         };
-        self.tempo.saw_stream(0, size as u64);
+        let mut start = [0; 44];
+        let _ = parts.clone().next().map(|first| first.copy_to(&mut start));
+        observe(&mut self.tempo, Direction::Down, &start, size);
         let (offload, mut ethernet) = (Offload(*head.first_chunk()?), *head.last_chunk::<ETHERNET_HEADER>()?);
         ethernet[..12].copy_from_slice([self.machine()?, self.offer.router_mac].as_flattened());
         Some((offload, ethernet, size))
@@ -217,11 +227,21 @@ impl<'a> Port<'a> {
         if !idle {
             poll(Timespec::default());
         } else {
-            let polling = if let Wait::Poll(time) = self.tempo.advise(start) { time } else { 0 };
             let mut woken = false;
-            while !woken && now() < start + polling {
-                netweir_sys::process::give_way();
-                woken = poll(Timespec::default());
+            match self.tempo.advise(start) {
+                Wait::Poll(time) => {
+                    while !woken && now() < start + time {
+                        netweir_sys::process::give_way();
+                        woken = poll(Timespec::default());
+                    }
+                }
+                Wait::Gather(pause) => {
+                    woken = poll(Timespec::default());
+                    if !woken {
+                        netweir_sys::process::pause(pause);
+                    }
+                }
+                Wait::Sleep => {}
             }
             if !woken {
                 poll(netweir_sys::time_until(self.next_advertisement));
@@ -231,6 +251,15 @@ impl<'a> Port<'a> {
         let [one, other, v4, v6] = all.map(|source| !source.revents().is_empty());
         self.ready = if listening { [v4, v6] } else { [true; 2] };
         [one, other]
+    }
+}
+
+/// Tells the tempo of a packet. Only speed depends on it, so IP's options are not looked for.
+fn observe(tempo: &mut Tempo, direction: Direction, packet: &[u8], size: usize) {
+    let (protocol, ports) = if packet.first().is_some_and(|first| first >> 4 == 6) { (6, 40) } else { (9, 20) };
+    match (packet.get(protocol), packet.get(ports..ports + 4)) {
+        (Some(&TCP), Some(&[_, one, _, other])) => tempo.saw_stream(u32::from(one ^ other) / 2, size as u64),
+        _ => tempo.saw_datagrams(direction, 1),
     }
 }
 

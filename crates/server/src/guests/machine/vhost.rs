@@ -52,8 +52,8 @@ const VERSION: u32 = 1;
 const IS_REPLY: u32 = 4;
 const NEEDS_REPLY: u32 = 8;
 const LONGEST: u32 = 4096;
-/// For the rest of a message.
-const PATIENCE_MS: i32 = 2000;
+/// For the whole of a message.
+const PATIENCE: u64 = 2 * netweir_tree::SECOND;
 const UNSHARED: &str = "its memory is not shared with us; give QEMU `-object memory-backend-memfd,id=m,share=on,size=SIZE -machine memory-backend=m`";
 
 #[derive(Default)]
@@ -73,10 +73,11 @@ pub struct Device {
     pub rings: [Ring; 2],
 }
 
-fn read_exactly(socket: Fd, mut buffer: &mut [u8], fds: &mut Vec<OwnedFd>) -> Option<()> {
+fn read_exactly(socket: Fd, mut buffer: &mut [u8], fds: &mut Vec<OwnedFd>, deadline: u64) -> Option<()> {
     while !buffer.is_empty() {
+        let left = i32::try_from(deadline.checked_sub(netweir_sys::now())? / netweir_tree::MILLISECOND).ok()?;
         let (size @ 1.., more) =
-            (socket.poll(libc::POLLIN, PATIENCE_MS) != 0).then(|| passing::receive(socket, buffer).ok())??
+            (socket.poll(libc::POLLIN, left) != 0).then(|| passing::receive(socket, buffer).ok())??
         else {
             return None;
         };
@@ -109,13 +110,14 @@ impl Device {
     /// Carries out one message, while no pump runs. An error ends the connection; it says why, unless the front end has hung up.
     pub fn obey(&mut self, socket: Fd) -> Result<(), Option<String>> {
         let (mut header, mut fds) = ([[0; 4]; 3], Vec::new());
-        read_exactly(socket, header.as_flattened_mut(), &mut fds).ok_or(None)?;
+        let deadline = netweir_sys::now() + PATIENCE;
+        read_exactly(socket, header.as_flattened_mut(), &mut fds, deadline).ok_or(None)?;
         let [request, flags, size] = header.map(u32::from_ne_bytes);
         if flags & 3 != VERSION || size > LONGEST {
             return Err(Some("it does not speak vhost-user; for -netdev stream, use --stream".into()));
         }
         let mut body = vec![0; size as usize];
-        read_exactly(socket, &mut body, &mut fds).ok_or(None)?;
+        read_exactly(socket, &mut body, &mut fds, deadline).ok_or(None)?;
         let words: Vec<_> = body.as_chunks().0.iter().map(|word| u64::from_ne_bytes(*word)).collect();
         let answer =
             self.carry_out(request, &words, fds).map_err(|why| format!("vhost-user request {request}: {why}"))?;
