@@ -36,6 +36,12 @@ impl Template {
         self
     }
 
+    /// The link's filter passes over the worker's own frames.
+    pub fn sent_by_guest(mut self) -> Template {
+        self.bytes[OFFLOAD_HEADER..][..12].copy_from_slice([crate::LINK_ADDRESS; 2].as_flattened());
+        self
+    }
+
     /// The headers for `size` bytes: one datagram, or several of `segment` bytes each.
     pub fn fill(mut self, size: usize, segment: Option<u16>, ttl: u8, tos: u8) -> Template {
         let size = UDP_HEADER + size;

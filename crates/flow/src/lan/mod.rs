@@ -6,6 +6,7 @@ mod dhcp6;
 mod neighbours;
 #[cfg(test)]
 mod tests;
+pub mod train;
 
 use netweir_wire::offload::Offload;
 use netweir_wire::{ETHERNET_HEADER, Frame, Ip, Packet, TCP, UDP, Udp, build, icmp};

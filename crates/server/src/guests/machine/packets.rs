@@ -14,9 +14,13 @@ pub fn pump(port: &mut Port, socket: Fd) -> Result<Infallible, Stop> {
             match socket.receive(&mut buffer, libc::MSG_DONTWAIT) {
                 Ok(size @ 1..) => port.send(&[VolatileSlice::from(&mut buffer[..size])], 0),
                 Err(Errno::AGAIN) => break,
-                _ => return Err(Stop::HungUp),
+                _ => {
+                    port.flush();
+                    return Err(Stop::HungUp);
+                }
             }
         }
+        port.flush();
         for _ in 0..TURN {
             let frame = port
                 .pending

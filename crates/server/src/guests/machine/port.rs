@@ -2,6 +2,7 @@
 
 use crate::fixed;
 use netweir_flow::Endpoint;
+use netweir_flow::lan::train::{Car, Train};
 use netweir_flow::lan::{Fate, HEAD, Mac, Offer};
 use netweir_flow::tempo::{Tempo, Wait};
 use netweir_sys::scatter::Scatter;
@@ -66,6 +67,8 @@ pub struct Port<'a> {
     bell: Fd,
     scatter: Scatter,
     tempo: Tempo,
+    /// `None` on a kernel that takes no such frames.
+    train: Option<Train>,
     /// Finished frames that wait for the machine to have room. They go before all others.
     pub pending: VecDeque<Vec<u8>>,
     next_advertisement: u64,
@@ -75,15 +78,7 @@ pub struct Port<'a> {
 impl<'a> Port<'a> {
     pub fn new(sockets: [Fd; 2], offer: &'a Offer, slate: &'a Slate, bell: Fd) -> Port<'a> {
         let processors = rustix::thread::sched_getaffinity(None).map_or(1, |set| set.count());
-        let tempo = {
-            let x = std::env::var("PUMP_X").unwrap_or_default();
-            if x.contains("pin") {
-                let mut s = rustix::thread::CpuSet::new();
-                s.set(0);
-                let _ = rustix::thread::sched_setaffinity(None, &s);
-            }
-            Tempo::new(processors > 1 && !x.contains("nopoll"), !x.contains("nogather"))
-        };
+        let tempo = Tempo::new(processors > 1, true);
         let (scatter, pending) = Default::default();
         Port {
             sockets,
@@ -95,6 +90,7 @@ impl<'a> Port<'a> {
             scatter,
             tempo,
             pending,
+            train: crate::guests::segments_datagrams(true).then(Train::default),
             next_advertisement: 0,
             next_roll_call: 0,
         }
@@ -119,7 +115,7 @@ impl<'a> Port<'a> {
     /// they are judged, since the machine could change them.
     pub fn send(&mut self, parts: &[VolatileSlice], skip: usize) {
         let mut buffer = [0; OFFLOAD_HEADER + 12 + HEAD];
-        let read = copy_from(parts, &mut buffer[OFFLOAD_HEADER..OFFLOAD_HEADER + skip + HEAD]);
+        let read = copy_from(after(parts, 0), &mut buffer[OFFLOAD_HEADER..OFFLOAD_HEADER + skip + HEAD]);
         let size = parts.iter().map(VolatileSlice::len).sum::<usize>();
         if read < skip + ETHERNET_HEADER || size > skip + LARGEST_FRAME {
             return self.malformed();
@@ -135,6 +131,14 @@ impl<'a> Port<'a> {
                 header.copy_from_slice(&offload.0);
                 head[..12].copy_from_slice([LINK_ADDRESS; 2].as_flattened());
                 observe(&mut self.tempo, Direction::Up, &head[ETHERNET_HEADER..], size);
+                let car = Car::of(&head[ETHERNET_HEADER..], size - skip - ETHERNET_HEADER);
+                if !car.zip(self.train.as_ref()).is_some_and(|(car, train)| train.takes(&car)) {
+                    self.flush();
+                }
+                if let Some((car, train)) = car.zip(self.train.as_mut()) {
+                    copy_from(after(parts, size - car.size), train.add(car));
+                    return;
+                }
                 let socket = self.sockets[usize::from(head[12] != 8)];
                 let sent = self.scatter.send(socket, &buffer[skip..OFFLOAD_HEADER + read], after(parts, read));
                 // The link's filter drops what it has shown the worker.
@@ -149,6 +153,13 @@ impl<'a> Port<'a> {
             }
             Fate::Malformed => self.malformed(),
             Fate::Ignored => {}
+        }
+    }
+
+    /// Sends the datagrams that [`Port::send`] has kept back.
+    pub fn flush(&mut self) {
+        if let Some((v6, headers, data)) = self.train.as_mut().and_then(Train::depart) {
+            let _ = self.scatter.send(self.sockets[usize::from(v6)], headers.bytes(), [data.into()].into_iter());
         }
     }
 
@@ -276,7 +287,7 @@ pub fn after<'a, 'm>(
 }
 
 /// Returns how much of `buffer` was filled.
-fn copy_from(parts: &[VolatileSlice], buffer: &mut [u8]) -> usize {
+fn copy_from<'m>(parts: impl Iterator<Item = VolatileSlice<'m>>, buffer: &mut [u8]) -> usize {
     let mut filled = 0;
     for part in parts {
         filled += part.copy_to(&mut buffer[filled..]);
@@ -290,7 +301,7 @@ fn copy_from(parts: &[VolatileSlice], buffer: &mut [u8]) -> usize {
 /// A copy of the bytes from `start` to `end`.
 pub fn gather(parts: &[VolatileSlice], start: usize, end: usize) -> Vec<u8> {
     let mut bytes = vec![0; end];
-    copy_from(parts, &mut bytes);
+    copy_from(after(parts, 0), &mut bytes);
     bytes.split_off(start.min(end))
 }
 

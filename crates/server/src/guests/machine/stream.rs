@@ -43,6 +43,7 @@ fn take_frames(port: &mut Port, up: &mut Spool) -> Result<(), Stop> {
         port.send(&[VolatileSlice::from(frame)], 0);
         up.consume(PREFIX + size);
     }
+    port.flush();
     Ok(())
 }
 

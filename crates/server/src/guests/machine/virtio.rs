@@ -64,6 +64,7 @@ pub fn pump(port: &mut Port, device: &Device) -> Result<Infallible, Stop> {
             sender.give(head, 0);
             sender.show();
         }
+        port.flush();
         sender.signal(calls[1]);
         let is_starved = receiver.fill(port, calls[0])?;
         let has_more =
