@@ -197,6 +197,27 @@ print(ours.recv(99)[4 + 54])";
 }
 
 #[test]
+fn a_burst_of_datagrams_keeps_its_boundaries_and_its_order() {
+    with_each_dialect(|scene, dialect| {
+        let (_vm, mut machine, mut server) = (scene.vm(dialect, ""), scene.machine(dialect), scene.far_peer());
+        server.does("udp $REMOTE 7000");
+        machine.does("udp $ANY 0");
+        machine.does("aim $REMOTE 7000");
+        machine.does("send first");
+        server.answers("recv", "first");
+        // The pump then finds them all at once.
+        let (signal, burst) = (
+            |name| scene.host(&format!("kill -{name} $(pgrep -x weir-pump)")).run(),
+            ["aaa", "bbb", "c", "d", "eeee", "ffff"],
+        );
+        signal("STOP");
+        burst.iter().for_each(|word| machine.does(&format!("send {word}")));
+        signal("CONT");
+        burst.iter().for_each(|word| server.answers("recv", word));
+    });
+}
+
+#[test]
 fn a_message_that_trickles_in_ends_its_connection() {
     let scene = Scene::new();
     let vm = scene.vm("vhost-user", "--one-off");

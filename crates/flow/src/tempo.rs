@@ -41,6 +41,7 @@ struct Window {
 }
 
 pub struct Tempo {
+    poll: u64,
     may_poll: bool,
     may_gather: bool,
     window_ends: u64,
@@ -53,12 +54,18 @@ impl Tempo {
     pub fn new(may_poll: bool, may_gather: bool) -> Tempo {
         Tempo {
             may_poll,
+            poll: POLL,
             may_gather,
             window_ends: 0,
             current: Window::default(),
             last: Window::default(),
             confidence: 0,
         }
+    }
+
+    /// With another limit on polling, in nanoseconds.
+    pub fn polling_for(self, poll: u64) -> Tempo {
+        Tempo { poll, ..self }
     }
 
     pub fn saw_stream(&mut self, flow: u32, bytes: u64) {
@@ -79,7 +86,7 @@ impl Tempo {
 
     /// Learns how long it took for work to come.
     pub fn waited(&mut self, nanoseconds: u64) {
-        self.confidence = if nanoseconds < POLL {
+        self.confidence = if nanoseconds < self.poll {
             (self.confidence + 1).min(2 * CONFIDENT)
         } else {
             self.confidence.saturating_sub(4)
@@ -104,7 +111,7 @@ impl Tempo {
                     Wait::Sleep
                 }
             }
-            ..=FEW_FLOWS if self.may_poll && self.confidence >= CONFIDENT => Wait::Poll(POLL),
+            ..=FEW_FLOWS if self.may_poll && self.confidence >= CONFIDENT => Wait::Poll(self.poll),
             _ => Wait::Sleep,
         }
     }

@@ -23,6 +23,8 @@ use zerocopy::FromBytes;
 pub const LARGEST_FRAME: usize = ETHERNET_HEADER + 40 + 65535;
 /// Frames in one direction before the other has its turn.
 pub const TURN: usize = 64;
+/// Longer than the worker's, since an answer has to come through the worker or the machine.
+const POLL: u64 = 150_000;
 const ADVERTISING_INTERVAL: u64 = 600 * SECOND;
 /// A machine that asks and never listens gets no more answers than this.
 const MOST_ANSWERS: usize = 256;
@@ -78,7 +80,7 @@ pub struct Port<'a> {
 impl<'a> Port<'a> {
     pub fn new(sockets: [Fd; 2], offer: &'a Offer, slate: &'a Slate, bell: Fd) -> Port<'a> {
         let processors = rustix::thread::sched_getaffinity(None).map_or(1, |set| set.count());
-        let tempo = Tempo::new(processors > 1, true);
+        let tempo = Tempo::new(processors > 1, true).polling_for(POLL);
         let (scatter, pending) = Default::default();
         Port {
             sockets,
