@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""front_end.py SOCKET: a vhost-user front end that lies. It takes one step a line, as peer.py does."""
+"""front_end.py SOCKET: a vhost-user front end that lies. It takes steps as peer.py does."""
 
 import mmap
 import os
@@ -11,7 +11,9 @@ import time
 
 SIZE, RING, BUFFERS = 1 << 20, 8, 0x10000
 NEXT, WRITABLE, INDIRECT = 1, 2, 4
-QUESTION = bytes.fromhex("ffffffffffff 525400000001 0806 0001080006040001 525400000001 0a00020f 000000000000 0a000202")
+QUESTION = bytes.fromhex(
+    "ffffffffffff 525400000001 0806 0001080006040001 525400000001 0a00020f 000000000000 0a000202"
+)
 
 
 class FrontEnd:
@@ -45,7 +47,8 @@ class FrontEnd:
 
     def _await(self, queue):
         deadline = time.monotonic() + 20
-        while struct.unpack_from("H", self.memory, queue * 0x1000 + 0x802)[0] != self.offered[queue]:
+        used = queue * 0x1000 + 0x802
+        while struct.unpack_from("H", self.memory, used)[0] != self.offered[queue]:
             if time.monotonic() > deadline:
                 raise TimeoutError
             time.sleep(0.001)
