@@ -1,9 +1,8 @@
 //! `weir attach`.
 
 use crate::guest::{GuestFlags, WayFlags};
-use crate::helper::{Helper, Stage, Target, adopt};
+use crate::helper::{Helper, Stage, Target};
 use netweir_control::link::Link;
-use netweir_control::protocol::Forward;
 use netweir_server::guests::attached::Home;
 use std::path::PathBuf;
 
@@ -34,8 +33,7 @@ pub struct Options {
 }
 
 pub fn main(options: &Options) -> Result<u8, String> {
-    let mut stage = Stage::default();
-    stage.ready = options.ready_fd.map(|fd| adopt("--ready-fd", fd)).transpose()?.map(Into::into);
+    let mut stage = Stage::with_ready_fd(options.ready_fd)?;
     let target = match &options.netns {
         Some(path) => Target::path(path, None)?,
         None => Target::process(options.pid.unwrap_or(0), None)?,
@@ -43,6 +41,6 @@ pub fn main(options: &Options) -> Result<u8, String> {
     let mut settings = options.guest.settings(&target.subject, options.way.uplink()?)?;
     (settings.pid, settings.link) = (target.pid, Some(Link { mtu: Link::USUAL_MTU, ..Link::default() }));
     let home = Home::Namespace { namespace: &target.namespace, interface: None, configured: true };
-    let ports: Vec<_> = options.way.publish.iter().copied().map(Forward::from).collect();
+    let ports = options.way.forwards();
     Helper::start(&options.guest, settings, &home, &ports)?.serve(&mut stage, target.watch.into_iter().collect())
 }

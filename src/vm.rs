@@ -1,7 +1,7 @@
 //! `weir vm`.
 
 use crate::guest::{GuestFlags, WayFlags};
-use crate::helper::{self, Duty, Helper, Listener, Stage, adopt};
+use crate::helper::{self, Duty, Helper, Listener, Stage};
 use ipnet::IpNet;
 use netweir_control::Settings;
 use netweir_control::link::{Layout, Link, Network};
@@ -58,8 +58,7 @@ pub struct Options {
 }
 
 pub fn main(options: &Options) -> Result<u8, String> {
-    let mut stage = Stage::default();
-    stage.ready = options.ready_fd.map(|fd| adopt("--ready-fd", fd)).transpose()?.map(Into::into);
+    let mut stage = Stage::with_ready_fd(options.ready_fd)?;
     let sockets = [
         (Dialect::Stream, &options.stream),
         (Dialect::VhostUser, &options.vhost_user),
@@ -77,7 +76,7 @@ pub fn main(options: &Options) -> Result<u8, String> {
         link: Link::new(mtu, layout)?,
         door: Door::Path(path, options.one_off),
     };
-    let ports: Vec<_> = options.way.publish.iter().copied().map(Forward::from).collect();
+    let ports = options.way.forwards();
     let settings = options.guest.settings(&path.with_extension(""), options.way.uplink()?)?;
     vm.serve(&options.guest, settings, &ports, &mut stage, Vec::new())
 }

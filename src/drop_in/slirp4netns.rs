@@ -7,7 +7,6 @@ use crate::vm::{Door, PRIVATE_V4, PRIVATE_V6, Vm};
 use ipnet::IpNet;
 use netweir_control::link::{Layout, Link, Network};
 use netweir_control::printable;
-use netweir_control::protocol::Forward;
 use netweir_server::guests::attached::{Home, address_of};
 use netweir_server::guests::machine::Dialect;
 use std::path::PathBuf;
@@ -162,8 +161,8 @@ pub fn main(options: &Options) -> Result<u8, String> {
             "the machine sets its own address, or asks by DHCP",
         ),
     ])?;
-    let (mut stage, mut duties) = (Stage::default(), Vec::<Box<dyn Duty>>::new());
-    stage.ready = options.ready_fd.map(|fd| adopt("--ready-fd", fd)).transpose()?.map(Into::into);
+    let (mut stage, mut duties) = (Stage::with_ready_fd(options.ready_fd)?, Vec::<Box<dyn Duty>>::new());
+
     if let Some(fd) = options.exit_fd {
         duties.push(Box::new(Readable(adopt("--exit-fd", fd)?)));
     }
@@ -173,7 +172,7 @@ pub fn main(options: &Options) -> Result<u8, String> {
         duties.push(Box::new(Api::open(path, &layout)?));
     }
     let link = Link { mac: options.macaddress, ..Link::new(options.mtu, layout)? };
-    let ports: Vec<_> = options.way.publish.iter().copied().map(Forward::from).collect();
+    let ports = options.way.forwards();
     if is_a_machine {
         let settings = options.guest.settings(&options.target.with_extension(""), options.way.uplink()?)?;
         let vm = Vm { dialect: Dialect::Packets, door: Door::Path(&options.target, true), link, offer };

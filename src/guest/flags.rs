@@ -2,6 +2,7 @@
 
 use crate::capture::CaptureFlags;
 use crate::policy::PolicyFlags;
+use netweir_control::protocol::Forward;
 use netweir_control::{Ports, Publish, ServerSettings, Settings, Uplink, is_name_character};
 
 use std::net::IpAddr;
@@ -83,6 +84,10 @@ fn address(text: &str) -> Result<IpAddr, String> {
 }
 
 impl WayFlags {
+    pub fn forwards(&self) -> Vec<Forward> {
+        self.publish.iter().copied().map(Forward::from).collect()
+    }
+
     pub fn uplink(&self) -> Result<Uplink, String> {
         if let (Some(source), Some(dns)) = (self.source, self.dns)
             && source.is_ipv6() != dns.is_ipv6()

@@ -17,7 +17,7 @@ pub struct Stage {
     log: Option<(File, u64)>,
     pub pid_file: Option<PathBuf>,
     /// It gets one byte and is closed.
-    pub ready: Option<File>,
+    ready: Option<File>,
     /// In the background: the descriptors that the caller may be waiting to see closed.
     inherited: Option<Vec<Fd>>,
 }
@@ -33,6 +33,12 @@ pub fn adopt(flag: &str, number: i32) -> Result<OwnedFd, String> {
 }
 
 impl Stage {
+    /// Takes over the descriptor of `--ready-fd`, as [`adopt`] does.
+    pub fn with_ready_fd(number: Option<i32>) -> Result<Stage, String> {
+        let ready = number.map(|fd| adopt("--ready-fd", fd)).transpose()?.map(Into::into);
+        Ok(Stage { ready, ..Stage::default() })
+    }
+
     pub fn log_to(&mut self, path: &Path, size: u64) -> Result<(), String> {
         let file = File::options().append(true).create(true).open(path);
         let failed = |error| {
