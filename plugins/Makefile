@@ -39,13 +39,13 @@ rm -rf $(BUILD)/java && mkdir -p $(BUILD)/java/src
 cp java/pom.xml $(BUILD)/java && cp -R $< java/weir $(BUILD)/java/src
 MAVEN_OPTS="-XX:TieredStopAtLevel=1 -XX:+UseSerialGC $$MAVEN_OPTS" \
 	mvn --batch-mode --quiet --file $(BUILD)/java -Dmain=$(basename $(<F))
-cp $(BUILD)/java/target/$(basename $(<F)).wasm $@
+java -cp $(BUILD)/java/target/classes weir.Exports $(BUILD)/java/target/$(basename $(<F)).wasm $@
 endef
 
-$(OUT)/queue-java.wasm: templates/java/Viflet.java java/weir/Weir.java java/pom.xml
+$(OUT)/queue-java.wasm: templates/java/Viflet.java $(wildcard java/weir/*) java/pom.xml
 	$(compile-java)
 
-$(OUT)/priority-java.wasm: examples/Priority.java java/weir/Weir.java java/pom.xml | $(OUT)/queue-java.wasm
+$(OUT)/priority-java.wasm: examples/Priority.java $(wildcard java/weir/*) java/pom.xml | $(OUT)/queue-java.wasm
 	$(compile-java)
 
 lint:
