@@ -23,7 +23,7 @@ use std::net::SocketAddr;
 pub const TURN: f64 = 0.1;
 const TURNS_A_SECOND: u32 = 3;
 /// Left out of each turn: what the last one left in the buffers.
-const RAMP: f64 = 0.02;
+pub const RAMP: f64 = 0.02;
 pub const TCP_WORKLOADS: [(&str, Option<Direction>); 3] = [
     ("TCP up, Gbit/s", Some(Direction::Up)),
     ("TCP down, Gbit/s", Some(Direction::Down)),

@@ -11,9 +11,11 @@ mod duel;
 mod findings;
 mod machine;
 mod markdown;
+mod modules;
 mod options;
 mod plot;
 mod race;
+mod relay;
 mod rounds;
 mod sections;
 mod session;
@@ -89,6 +91,10 @@ fn benchmark(options: &Options) -> Result<()> {
             Section::Machines => ("machines", sections::machines::run(&field, options)?),
             Section::Uml => ("uml", sections::uml::run(&field, options)?),
             Section::Crowd => ("crowd", sections::crowd::run(&field)),
+            Section::Viflets => ("viflets", sections::viflets::run(&field, options)),
+            Section::Injection => ("injection", sections::injection::run(&field, options)?),
+            Section::Relays => ("relays", sections::relays::run(&field, options)),
+            Section::Contention => ("contention", sections::contention::run(&field, options)?),
         };
         json[name] = report.json;
         save(options, &json)?;

@@ -6,6 +6,8 @@ use std::net::SocketAddr;
 use std::path::PathBuf;
 
 const PLOT: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs/shares.svg");
+const PLOTS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../docs");
+const PLUGINS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../../target/plugins");
 
 const EXAMPLES: &str = "\
 Examples:
@@ -94,6 +96,14 @@ pub enum Section {
     Uml,
     /// The memory of 200 guests
     Crowd,
+    /// What a viflet costs for each packet, and in throughput
+    Viflets,
+    /// A priority viflet loaded into a busy VIF and removed, with a plot
+    Injection,
+    /// The relay services against socat, a plain C relay and the kernel
+    Relays,
+    /// The same relays beside busy threads, with and without real time, with plots
+    Contention,
 }
 
 #[derive(Args)]
@@ -134,6 +144,12 @@ pub struct Options {
     /// Where example writes its plot [default: docs/shares.svg]
     #[arg(long, value_name = "FILE", default_value = PLOT, hide_default_value = true)]
     pub plot: PathBuf,
+    /// Where injection and contention write their plots [default: docs]
+    #[arg(long, value_name = "DIRECTORY", default_value = PLOTS, hide_default_value = true)]
+    pub plots: PathBuf,
+    /// Where the example plug-ins are [default: target/plugins]
+    #[arg(long, value_name = "DIRECTORY", default_value = PLUGINS, hide_default_value = true)]
+    pub plugins: PathBuf,
     /// Also write every figure to this file
     #[arg(long, value_name = "FILE")]
     pub json: Option<PathBuf>,

@@ -31,6 +31,13 @@ pub fn percentile(values: impl IntoIterator<Item = f64>, percent: usize) -> Opti
     sorted.get((sorted.len() * percent).div_ceil(100).checked_sub(1)?).copied()
 }
 
+/// The standard deviation, if there are any values.
+pub fn deviation(values: &[f64]) -> Option<f64> {
+    let count = values.len() as f64;
+    let mean = values.iter().sum::<f64>() / count;
+    (!values.is_empty()).then(|| (values.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / count).sqrt())
+}
+
 /// `a / b` for each round that both finished.
 pub fn ratios(a: &[Option<f64>], b: &[Option<f64>]) -> Vec<f64> {
     a.iter().zip(b).filter_map(|(a, b)| Some((*a)? / (*b)?)).collect()
@@ -63,6 +70,12 @@ mod tests {
         assert_eq!(percentile((1..=200).rev().map(f64::from), 99), Some(198.0));
         assert_eq!(percentile([1.0, 2.0], 99), Some(2.0));
         assert_eq!(percentile([], 99), None);
+    }
+
+    #[test]
+    fn a_constant_delay_is_no_deviation() {
+        assert_eq!(deviation(&[107.0, 113.0]), Some(3.0));
+        assert_eq!(deviation(&[]), None);
     }
 
     #[test]

@@ -59,6 +59,12 @@ impl Timeline {
         (last.total_bytes - first.total_bytes) * 8.0 / (last.at - first.at + stalled)
     }
 
+    /// As [`Self::mean_rate`], with fixed edges. It suits a fast stream that may start or stop in between.
+    pub fn plain_rate(&self, from: f64, to: f64) -> f64 {
+        let before = |time| self.between(f64::MIN, time).last().map_or(0.0, |last| last.total_bytes);
+        (before(to) - before(from)) * 8.0 / (to - from)
+    }
+
     /// Bits a second in the busiest window of at least `window` seconds between two times.
     pub fn peak_rate(&self, from: f64, to: f64, window: f64) -> f64 {
         let arrivals = self.between(from, to);

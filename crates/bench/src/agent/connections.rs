@@ -3,9 +3,11 @@
 use crate::clock;
 use crate::stats::Summary;
 use crate::timeline::Timeline;
+use crate::transfer::at_once;
 use anyhow::{Context, Result, ensure};
 use rustix::buffer::spare_capacity;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
+use rustix::net::sockopt::set_socket_send_buffer_size;
 use rustix::process::{Pid, Signal, kill_process};
 use std::borrow::Borrow;
 use std::io::{self, ErrorKind, Read, Write};
@@ -18,6 +20,8 @@ use std::time::Duration;
 /// Events taken from epoll at once.
 pub const BATCH: usize = 256;
 const CHUNK: usize = 128 * 1024;
+/// A send buffer that is empty soon after the last write.
+const SHORT_BUFFER: usize = 64 * 1024;
 /// Handshakes in flight, so that a delayed link is not crossed once for each connection.
 const CONNECTORS: usize = 16;
 const CONNECT_PATIENCE: Duration = Duration::from_secs(5);
@@ -95,6 +99,24 @@ impl Connections {
             unless_blocked(stream.write(&chunk))?;
             Ok(ControlFlow::Continue(()))
         })
+    }
+
+    /// As [`Self::send`], with a time to begin and a time to end for each connection, in the order of their opening.
+    pub fn send_during(&self, spans: &[(f64, f64)]) -> Result<()> {
+        let chunk = vec![0; CHUNK];
+        let results = at_once(self.streams.chunks(1).zip(spans), |(one, &(from, until))| {
+            set_socket_send_buffer_size(&one[0], SHORT_BUFFER)?;
+            clock::sleep_until(from);
+            when_ready(one, &poller(one, EventFlags::OUT)?, until, |mut stream| {
+                unless_blocked(stream.write(&chunk))?;
+                Ok(ControlFlow::Continue(()))
+            })
+        });
+        results.into_iter().collect()
+    }
+
+    pub fn first(&self) -> Result<&TcpStream> {
+        self.streams.first().context("there is no connection")
     }
 
     pub fn receive(&self, until: f64) -> Result<Timeline> {

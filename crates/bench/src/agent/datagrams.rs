@@ -9,7 +9,7 @@ use std::time::Duration;
 
 pub const PAYLOAD: usize = 1400;
 /// The most that a late sender makes up for at once, in seconds.
-const CATCH_UP: f64 = 0.02;
+pub const CATCH_UP: f64 = 0.02;
 /// How often a blocked call looks at the clock.
 const TICK: Duration = Duration::from_millis(50);
 
@@ -27,13 +27,17 @@ impl Endpoint {
         Ok(())
     }
 
-    fn socket(&self) -> Result<&UdpSocket> {
+    pub fn socket(&self) -> Result<&UdpSocket> {
         self.0.as_ref().context("no datagram socket is bound")
     }
 
+    pub fn aim(&mut self, address: SocketAddr, server: SocketAddr) -> Result<()> {
+        self.bind(address)?;
+        Ok(self.socket()?.connect(server)?)
+    }
+
     pub fn greet(&mut self, server: SocketAddr) -> Result<()> {
-        self.bind((Ipv4Addr::UNSPECIFIED, 0).into())?;
-        self.socket()?.connect(server)?;
+        self.aim((Ipv4Addr::UNSPECIFIED, 0).into(), server)?;
         self.socket()?.send(b"x")?;
         Ok(())
     }

@@ -9,19 +9,23 @@ mod control;
 mod datagrams;
 pub mod echo;
 pub mod fetch;
+mod flood;
 pub mod link;
 pub mod offer;
 pub mod probes;
 pub mod processes;
 pub mod programs;
 pub mod services;
+pub mod stamps;
 mod trickle;
 
+use crate::clock;
 use anyhow::{Context, Result};
 use connections::Connections;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, to_value};
 use services::{Server, Service};
+use stamps::Carrier;
 use std::io::{self, Write};
 use std::net::{SocketAddr, ToSocketAddrs};
 
@@ -95,6 +99,10 @@ pub enum Request {
     Send {
         until: f64,
     },
+    /// As `Send`, with a time to begin and a time to end for each connection.
+    SendDuring {
+        spans: Vec<(f64, f64)>,
+    },
     /// Reads from all connections. Answers with a timeline.
     Receive {
         until: f64,
@@ -114,6 +122,11 @@ pub enum Request {
     Bind {
         address: SocketAddr,
     },
+    /// Binds the datagram socket, and connects it.
+    Aim {
+        address: SocketAddr,
+        server: SocketAddr,
+    },
     /// Makes the datagram socket known to a server that waits in `AwaitGreeting`.
     Greet {
         server: SocketAddr,
@@ -127,6 +140,32 @@ pub enum Request {
     },
     /// Answers with a timeline.
     ReceiveDatagrams {
+        until: f64,
+    },
+    /// Sends datagrams as fast as it can. Answers with how many a second.
+    Flood {
+        gso: bool,
+        until: f64,
+    },
+    /// Answers with the datagrams a second that arrived since `from`.
+    CountFlood {
+        from: f64,
+        until: f64,
+    },
+    /// Sends bursts of records that bear the time, on the datagram socket or the first connection.
+    SendStamps {
+        transport: link::Transport,
+        burst: usize,
+        until: f64,
+    },
+    /// Answers with the rate and the delays of those that arrived since `from`.
+    ReceiveStamps {
+        transport: link::Transport,
+        from: f64,
+        until: f64,
+    },
+    /// Keeps a core busy.
+    Spin {
         until: f64,
     },
     /// Answers with a timeline of the IP bytes that cross this host's link.
@@ -179,6 +218,13 @@ fn reply(answer: Result<Value>) -> Result<()> {
 }
 
 impl Agent {
+    fn carrier(&self, transport: link::Transport) -> Result<Carrier<'_>> {
+        match transport {
+            link::Transport::Udp => self.datagrams.socket().map(Carrier::Datagrams),
+            link::Transport::Tcp => self.connections.first().map(Carrier::Connection),
+        }
+    }
+
     fn answer(&mut self, request: Request) -> Result<Value> {
         let Self { servers, connections, datagrams } = self;
         Ok(match request {
@@ -205,14 +251,28 @@ impl Agent {
             Request::Listen { address } => to_value(connections.listen(address)?),
             Request::Accept { count, until } => to_value(connections.accept(count, until)?),
             Request::Send { until } => to_value(connections.send(until)?),
+            Request::SendDuring { spans } => to_value(connections.send_during(&spans)?),
             Request::Receive { until } => to_value(connections.receive(until)?),
             Request::Sweep { count, kill, until } => to_value(connections.sweep(count, kill, until)?),
             Request::Touch { until } => to_value(connections.touch(until)?),
             Request::Bind { address } => to_value(datagrams.bind(address)?),
+            Request::Aim { address, server } => to_value(datagrams.aim(address, server)?),
             Request::Greet { server } => to_value(datagrams.greet(server)?),
             Request::AwaitGreeting { until } => to_value(datagrams.await_greeting(until)?),
             Request::SendDatagrams { bits_per_second, until } => to_value(datagrams.send(bits_per_second, until)?),
             Request::ReceiveDatagrams { until } => to_value(datagrams.receive(until)?),
+            Request::Flood { gso, until } => to_value(flood::send(datagrams.socket()?, gso, until)?),
+            Request::CountFlood { from, until } => to_value(flood::count(datagrams.socket()?, from, until)?),
+            Request::SendStamps { transport, burst, until } => {
+                to_value(stamps::send(&self.carrier(transport)?, burst, until)?)
+            }
+            Request::ReceiveStamps { transport, from, until } => {
+                to_value(stamps::receive(&self.carrier(transport)?, from, until)?)
+            }
+            Request::Spin { until } => {
+                while clock::now() < until {}
+                Ok(Value::Null)
+            }
             Request::WatchLink { direction, transport, until } => to_value(link::watch(direction, transport, until)?),
             Request::Probe { server, transport, gap, until } => to_value(probes::run(server, transport, gap, until)?),
             Request::PingPong { until } => to_value(connections.ping_pong(until)?),

@@ -11,7 +11,7 @@ use crate::testbed::Testbed;
 use crate::timeline::Timeline;
 use crate::transfer::{TCP_PAYLOAD, Transfer, at_once};
 use crate::verdict::Verdict;
-use anyhow::{Context, Result, anyhow};
+use anyhow::{Result, anyhow};
 
 const TREE: &str = include_str!("../../../../examples/shares/tree.sh");
 const SECONDS: u32 = 55;
@@ -68,9 +68,9 @@ pub fn run(field: &Field, options: &Options) -> Result<Report> {
         Ok(Line { label: load.label, points })
     };
     if let Ok(lines) = LOADS.iter().enumerate().map(line).collect::<Result<Vec<_>>>() {
-        let across = Axis { title: "seconds", step: 5, steps: SECONDS / 5 };
-        let svg = plot::svg(&across, &Axis { title: "kbit/s", step: 1024, steps: 9 }, &lines);
-        std::fs::write(&options.plot, svg).with_context(|| format!("cannot write {}", options.plot.display()))?;
+        let across = Axis::linear("seconds", 5, SECONDS / 5);
+        let svg = plot::svg(&across, &Axis::linear("kbit/s", 1024, 9), &lines);
+        plot::save(&options.plot, &svg)?;
     }
     let method = format!(
         "The tree of `examples/shares`, with one TCP connection in each VIF. Rates are what the receivers read, plus\n\

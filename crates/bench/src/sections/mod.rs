@@ -3,6 +3,7 @@
 pub mod background;
 pub mod breadth;
 pub mod capture;
+pub mod contention;
 pub mod control;
 pub mod crowd;
 pub mod delay;
@@ -12,6 +13,7 @@ pub mod example;
 pub mod filters;
 pub mod goodput;
 pub mod impaired;
+pub mod injection;
 pub mod limiters;
 pub mod machines;
 pub mod memory;
@@ -20,12 +22,14 @@ pub mod podman;
 pub mod priority;
 pub mod rate;
 pub mod recovery;
+pub mod relays;
 pub mod remedies;
 pub mod rules;
 pub mod shares;
 pub mod sockets;
 pub mod speed;
 pub mod uml;
+pub mod viflets;
 
 /// A section's results, for people and for programs.
 pub struct Report {

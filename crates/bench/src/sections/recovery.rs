@@ -122,7 +122,7 @@ fn trial(field: &Field, contender: &Contender, count: usize) -> Result<Trial> {
     })
 }
 
-fn worker_pid(user: &mut Session, weir: &str) -> Result<i32> {
+pub fn worker_pid(user: &mut Session, weir: &str) -> Result<i32> {
     let argv = [weir, "ls", "--json"].map(String::from).into();
     let listing: Option<String> = user.ask(Request::Run { argv, limit: SWEEP_LIMIT })?;
     let listing: Value =
