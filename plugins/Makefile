@@ -38,7 +38,7 @@ define compile-java
 rm -rf $(BUILD)/java && mkdir -p $(BUILD)/java/src
 cp java/pom.xml $(BUILD)/java && cp -R $< java/weir $(BUILD)/java/src
 MAVEN_OPTS="-XX:TieredStopAtLevel=1 -XX:+UseSerialGC $$MAVEN_OPTS" \
-	mvn --batch-mode --quiet --file $(BUILD)/java -Dmain=$(basename $(<F))
+	mvn --batch-mode --quiet --file $(BUILD)/java -Dsmall=true -Dmain=$(basename $(<F))
 java -cp $(BUILD)/java/target/classes weir.Exports $(BUILD)/java/target/$(basename $(<F)).wasm $@
 endef
 

@@ -15,8 +15,6 @@ public final class Priority {
     private static Weir.Info info;
     private static int urgent, other, dropped;
 
-    public static void main(String[] arguments) {}
-
     @Export(name = "start")
     public static void start() {
         int count = 0;

@@ -4,7 +4,8 @@
 #include "weir.h"
 
 static bool is_for_us(weir_packet packet, const struct weir_info *info) {
-    bool is_port_service = info->transport == 0;
+    // A packet that the host cannot read has no version.
+    bool is_port_service = info->version && !info->transport;
     if (is_port_service) return true;
     if (info->direction != WEIR_UP) return false;
     if (info->protocol == WEIR_UDP) return true;

@@ -32,7 +32,8 @@ static void set_tos(weir_packet packet, const struct weir_info *info, uint8_t va
 
 enum end { SOURCE, DESTINATION };
 
-static void set_end(weir_packet packet, const struct weir_info *info, enum end end, const struct weir_address *address) {
+static void set_end(weir_packet packet, const struct weir_info *info, enum end end,
+                    const struct weir_address *address) {
     if (info->version == 4)
         weir_write(packet, 12 + 4 * end, address->ip + 12, 4);
     else

@@ -8,6 +8,8 @@
 
   <properties>
     <main>Viflet</main>
+    <!-- True saves a third of the size, but an exception then logs no stack trace. -->
+    <small>false</small>
     <!-- The last version with a WASI target. -->
     <teavm.version>0.13.1</teavm.version>
     <maven.compiler.release>17</maven.compiler.release>
@@ -46,12 +48,13 @@
         <artifactId>teavm-maven-plugin</artifactId>
         <version>${teavm.version}</version>
         <configuration>
-          <mainClass>${main}</mainClass>
+          <mainClass>weir.Weir</mainClass>
+          <classesToPreserve>${main}</classesToPreserve>
           <targetType>WEBASSEMBLY_WASI</targetType>
           <targetDirectory>${project.build.directory}</targetDirectory>
           <targetFileName>${main}.wasm</targetFileName>
           <optimizationLevel>FULL</optimizationLevel>
-          <minifying>true</minifying>
+          <minifying>${small}</minifying>
           <!-- In MiB. A collection must fit into one call, so the heap is small and does not grow. -->
           <minHeapSize>1</minHeapSize>
           <maxHeapSize>1</maxHeapSize>

@@ -14,7 +14,8 @@ import java.util.List;
  * The last step of a build, on an ordinary JVM: {@code java weir.Exports IN.wasm OUT.wasm}.
  *
  * <p>TeaVM exports a {@code start} of its own, after the plug-in's. A module with both is not valid, and in one with
- * only TeaVM's the host would call the wrong function. This removes it, and the helpers that are for JavaScript.
+ * only TeaVM's the host would call the wrong function. This removes it, the {@code _start} that
+ * {@link Weir#initialize} replaces, and the helpers that are for JavaScript.
  */
 public final class Exports {
     private static final int HEADER = 8, EXPORT_SECTION = 7;
@@ -41,7 +42,7 @@ public final class Exports {
         }
         int lastStart = exports.stream().map(Export::name).toList().lastIndexOf("start");
         if (lastStart >= 0) exports.remove(lastStart);
-        exports.removeIf(export -> export.name().startsWith("teavm_"));
+        exports.removeIf(export -> export.name().startsWith("teavm_") || export.name().equals("_start"));
 
         ByteArrayOutputStream out = new ByteArrayOutputStream();
         put(out, exports.size());

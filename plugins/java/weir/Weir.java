@@ -1,17 +1,19 @@
 // SPDX-License-Identifier: MIT OR Apache-2.0
 package weir;
 
+import org.teavm.backend.wasm.runtime.WasmSupport;
 import org.teavm.interop.Address;
 import org.teavm.interop.Export;
 import org.teavm.interop.Import;
 import org.teavm.interop.Unmanaged;
+import org.teavm.runtime.Mutator;
 
 /**
  * Netweir's plug-in interface, version 1, for TeaVM; docs/plugin-interface.md is its reference.
  *
- * <p>A plug-in is a class with an empty {@code main} and static methods marked {@code @Export(name = ...)}. Packets
- * and connections are numbers, and zero is "none". Allocate in {@code start} rather than for each packet: the
- * collector's time counts against the call in which it runs.
+ * <p>A plug-in is a class with static methods marked {@code @Export(name = ...)}. Packets and connections are
+ * numbers, and zero is "none". Allocate in {@code start} rather than for each packet: the collector's time counts
+ * against the call in which it runs.
  */
 public final class Weir {
     public static final int UP = 0, DOWN = 1;
@@ -21,6 +23,24 @@ public final class Weir {
     public static final int ADDRESS = 20;
 
     private Weir() {}
+
+    /**
+     * In place of TeaVM's {@code _start}, which takes the first argument for granted: with none, it makes an array of
+     * length -1, and the first collection then loses its way through the heap.
+     */
+    @Export(name = "_initialize")
+    public static void initialize() {
+        WasmSupport.runWithArgs(new String[0]);
+    }
+
+    /**
+     * Runs before {@code start}. TeaVM writes the number of static references in 8 bytes, but its collector skips 4:
+     * it takes the upper half for a null entry, misses the last one, and frees what that field refers to.
+     */
+    public static void main(String[] arguments) {
+        Address roots = Mutator.getStaticGCRoots();
+        if (roots.add(4).getInt() == 0) roots.putInt(roots.getInt() + 1);
+    }
 
     @Export(name = "weir_interface_1")
     public static void marker() {}

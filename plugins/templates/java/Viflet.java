@@ -5,9 +5,6 @@ import weir.Weir;
 public final class Viflet {
     private static Weir.Fifo[] queues;
 
-    /** TeaVM needs it. The work begins in {@code start}. */
-    public static void main(String[] arguments) {}
-
     @Export(name = "start")
     public static void start() {
         int limit = Weir.number("limit", 1000, 1, 32767);
