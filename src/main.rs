@@ -15,18 +15,21 @@ mod ls;
 mod metrics;
 mod nice;
 mod output;
+mod plugins;
 mod policy;
 mod profiles;
 mod reload;
 mod run;
 mod serve;
 mod servers;
+mod service;
 mod stats;
 mod stop;
 mod top;
 mod upgrade;
 mod users;
 mod vif;
+mod viflet;
 mod vm;
 
 use clap::error::{ContextKind, ErrorKind};
@@ -65,6 +68,8 @@ enum Command {
     Flows(flows::Options),
     Capture(capture::Options),
     Divert(divert::Options),
+    Viflet(viflet::Options),
+    Service(service::Options),
     Top(top::Options),
     Stats(stats::Options),
     Log(log::Options),
@@ -156,6 +161,8 @@ fn main() -> ExitCode {
         Command::Capture(options) => done(capture::main(&options)),
         Command::Extcap(options) => done(capture::extcap::main(&options)),
         Command::Divert(options) => done(divert::main(&options)),
+        Command::Viflet(options) => done(viflet::main(&options)),
+        Command::Service(options) => done(service::main(&options)),
         Command::Top(options) => done(top::main(&options)),
         Command::Stats(options) => done(stats::main(&options)),
         Command::Log(options) => done(log::main(&options)),

@@ -2,7 +2,7 @@
 
 use crate::output;
 use netweir_control::lists::{self, Entry};
-use netweir_control::{FlowPath, Policy, Way, proxies, words};
+use netweir_control::{FlowPath, Plugin, Policy, Way, proxies, words};
 use std::path::{Path, PathBuf};
 
 // Each flag holds its own part of the policy. (clap would show a doc comment as help.)
@@ -64,6 +64,9 @@ pub struct PolicyFlags {
     /// Deliver packets at the times of a Mahimahi trace; or UP,DOWN, or none
     #[arg(long, value_name = "FILE", help_heading = "Policy")]
     trace: Option<String>,
+    /// Queue packets with this WebAssembly module; or none
+    #[arg(long, value_name = "FILE[:KEY=VALUE,...]", help_heading = "Policy")]
+    viflet: Option<String>,
     /// With sockets, TCP runs at native speed wherever no policy needs its packets; frames is safer
     #[arg(long = "path", value_name = "frames|sockets", help_heading = "Policy")]
     flow_path: Option<FlowPath>,
@@ -118,9 +121,13 @@ impl PolicyFlags {
         parts.extend(
             self.filter.as_deref().map(word("filter")).transpose().map_err(|cause| format!("--filter: {cause}"))?,
         );
-        Ok(words::combine(
-            parts.into_iter().map(|part| *part).chain([Policy { path: self.flow_path, ..self.lists()? }]),
-        ))
+        let viflet = self.viflet.as_deref().map(|text| Plugin::parse(text, Path::new(""))).transpose();
+        let viflet = viflet.map_err(|cause| format!("--viflet: {cause}"))?;
+        Ok(words::combine(parts.into_iter().map(|part| *part).chain([Policy {
+            path: self.flow_path,
+            viflet,
+            ..self.lists()?
+        }])))
     }
 
     fn lists(&self) -> Result<Policy, String> {
@@ -139,14 +146,18 @@ impl PolicyFlags {
 
     /// The policy for one direction, with the other left as it is.
     pub fn one_way(&self, direction: Direction) -> Result<Policy, String> {
-        match direction {
+        let mut policy = match direction {
             _ if !(self.allow.is_empty() && self.allow_from.is_empty() && self.deny.is_empty()) => {
-                Err("--allow and --deny hold for both directions; give them in a command without --dir".into())
+                Err("--allow and --deny hold for both directions; give them in a command without --dir".to_owned())
             }
             Direction::Up if self.down.is_none() => Ok(Policy { down: Way::default(), ..self.policy()? }),
             Direction::Down if self.up.is_none() => Ok(Policy { up: Way::default(), ..self.policy()? }),
             _ => Err("--dir leaves out the direction that --up or --down is for; drop one of them".into()),
+        }?;
+        if let Some(viflet) = policy.viflet.as_mut().filter(|viflet| !viflet.module.is_empty()) {
+            viflet.settings.push(("dir".into(), ["up", "down"][direction as usize].into()));
         }
+        Ok(policy)
     }
 }
 

@@ -88,6 +88,14 @@ pub fn locate(vif: &str) -> Result<(Found, String), String> {
     servers.pop().map(|found| (found, path)).ok_or_else(|| no_guest(vif))
 }
 
+/// As [`locate`], but it starts the user's shared server if the VIF is there.
+pub fn locate_or_start(vif: &str) -> Result<(Client, String), String> {
+    match address(vif)? {
+        Address { guest: None, path } => Ok((shared_on_demand()?, path)),
+        Address { guest: Some(_), .. } => locate(vif).map(|(server, path)| (server.client, path)),
+    }
+}
+
 /// As [`locate`], for listings, which cover all guests of one name.
 pub fn locate_all(vif: &str) -> Result<(Vec<Found>, String), String> {
     let Address { guest, path } = address(vif)?;

@@ -2,8 +2,8 @@
 
 use crate::policy::{Direction, PolicyFlags};
 use crate::{servers, users};
+use netweir_control::Matching;
 use netweir_control::protocol::{Request, VifChange};
-use netweir_control::{Address, Matching};
 
 #[derive(clap::Args)]
 #[command(args_override_self = true)]
@@ -49,9 +49,6 @@ impl Options {
 }
 
 fn send(change: VifChange, request: fn(VifChange) -> Request) -> Result<(), String> {
-    let (client, path) = match servers::address(&change.path)? {
-        Address { guest: None, path } => (servers::shared_on_demand()?, path),
-        Address { guest: Some(_), .. } => servers::locate(&change.path).map(|(server, path)| (server.client, path))?,
-    };
+    let (client, path) = servers::locate_or_start(&change.path)?;
     servers::change(&client, request(VifChange { path, ..change }))
 }

@@ -1,5 +1,6 @@
 //! A client of one server.
 
+use crate::plugins::COMPILE_SECONDS;
 use crate::protocol::{Envelope, LONGEST_REQUEST, Request, Response, Server, VERSION};
 use rustix::fs::{Mode, OFlags};
 use rustix::net::{SendAncillaryBuffer, SendAncillaryMessage, SendFlags, sendmsg};
@@ -61,16 +62,18 @@ impl Client {
         if request.revision() > 0 && self.ask::<Server>(Request::Status)?.revision < request.revision() {
             return Err(Error::Refused("the server is too old for this; run `weir upgrade`".into()));
         }
+        let compiling = u32::try_from(request.plugins().len()).unwrap_or(0).min(4) * 2 * COMPILE_SECONDS;
+        let patience = PATIENCE + Duration::from_secs(compiling.into());
         let mut line = serde_json::to_vec(&Envelope { version: VERSION, request })?;
         if line.len() > LONGEST_REQUEST {
             return Err(Error::Refused(format!(
-                "the request has {} bytes, and may have {LONGEST_REQUEST}; use shorter or fewer traces and rules",
+                "the request has {} bytes, and may have {LONGEST_REQUEST}; use shorter or fewer traces, rules and modules",
                 line.len()
             )));
         }
         line.push(b'\n');
         for _ in 0..ATTEMPTS {
-            match self.exchange(&line, fds) {
+            match self.exchange(&line, fds, patience) {
                 Ok(answer) if answer.ends_with('\n') => {
                     return match serde_json::from_str(&answer)? {
                         Response::Ok(value) => Ok(value),
@@ -86,9 +89,9 @@ impl Client {
         Err(Error::Silent(ErrorKind::ConnectionReset.into()))
     }
 
-    fn exchange(&self, mut request: &[u8], fds: &[BorrowedFd]) -> io::Result<String> {
+    fn exchange(&self, mut request: &[u8], fds: &[BorrowedFd], patience: Duration) -> io::Result<String> {
         let mut stream = UnixStream::connect(format!("/proc/self/fd/{}", self.file.as_raw_fd()))?;
-        stream.set_read_timeout(Some(PATIENCE))?;
+        stream.set_read_timeout(Some(patience))?;
         if !fds.is_empty() {
             let mut space = vec![MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(fds.len()))];
             let mut control = SendAncillaryBuffer::new(&mut space);

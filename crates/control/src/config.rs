@@ -7,7 +7,7 @@ use crate::lists::{self, Entry};
 use crate::policy::LONGEST_TRACE;
 use crate::protocol::{Changed, Request, VifChange};
 use crate::words::{self, WORDS};
-use crate::{Client, Error, Matching, Policy, Way, printable, proxies, text};
+use crate::{Client, Error, Matching, Plugin, Policy, Way, printable, proxies, text};
 use std::collections::{HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use toml::Spanned;
@@ -128,7 +128,7 @@ impl Reader<'_> {
                     }
                 }
                 _ if key.starts_with('/') => return Err((offset, format!("a VIF's table is [vif.{key:?}]"))),
-                _ if WORDS.contains(&key) || lists::WORDS.contains(&key) => {
+                _ if WORDS.contains(&key) || lists::WORDS.contains(&key) || key == "viflet" => {
                     return Err((offset, format!("{key} belongs to a VIF; put it below a line like [vif.\"/\"]")));
                 }
                 _ => return Err((offset, unknown(key, &["version", "vif"]))),
@@ -155,6 +155,10 @@ impl Reader<'_> {
                 }
                 ("deny", _) => single.deny = Some(lists::rules(self.list(key, value)?).map_err(wrong)?),
                 ("path", _) => single.path = Some(scalar(value).and_then(|text| text.parse()).map_err(wrong)?),
+                ("viflet", _) => {
+                    single.viflet =
+                        Some(scalar(value).and_then(|text| Plugin::parse(&text, self.directory)).map_err(wrong)?);
+                }
                 ("owner", _) => vif.owner = Some(scalar(value).and_then(|user| (self.users)(&user)).map_err(wrong)?),
                 ("up", Some(keys)) => single.up = self.direction(keys, |policy| policy.up)?,
                 ("down", Some(keys)) => single.down = self.direction(keys, |policy| policy.down)?,
@@ -163,7 +167,7 @@ impl Reader<'_> {
                 _ => {
                     return Err((
                         offset,
-                        unknown(key, &[&WORDS[..], &lists::WORDS, &["match", "owner", "path"]].concat()),
+                        unknown(key, &[&WORDS[..], &lists::WORDS, &["match", "owner", "path", "viflet"]].concat()),
                     ));
                 }
             }
@@ -190,6 +194,12 @@ impl Reader<'_> {
         let known: Vec<_> = WORDS.into_iter().filter(|word| !["up", "down"].contains(word)).collect();
         let mut parts = Vec::new();
         for (offset, key, value) in entries(keys) {
+            if key == "viflet" {
+                return Err((
+                    offset,
+                    "a VIF has one viflet; put it in the VIF's own table, with the setting dir=up or dir=down".into(),
+                ));
+            }
             if lists::WORDS.contains(&key) {
                 return Err((offset, format!("{key} holds for both directions; put it in the VIF's own table")));
             }

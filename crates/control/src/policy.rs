@@ -23,6 +23,9 @@ pub struct Policy {
     pub deny: Option<Vec<Rule>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub path: Option<FlowPath>,
+    /// It replaces the one before.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub viflet: Option<crate::Plugin>,
 }
 
 /// How the connections of a guest that can be handed sockets are carried.

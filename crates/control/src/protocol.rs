@@ -2,14 +2,15 @@
 //!
 //! Within a version, requests and fields are only added. Readers ignore unknown fields.
 
-use crate::{Allow, Block, Filter, FlowPath, Policy, Publish, Queue, Rate, Rule, Settings, Transport};
+use crate::plugins::Service;
+use crate::{Allow, Block, Filter, FlowPath, Plugin, Policy, Publish, Queue, Rate, Rule, Settings, Transport};
 use serde::{Deserialize, Serialize};
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
 
 pub const VERSION: u32 = 1;
 /// Grows when requests gain something that a server must not overlook: see [`Request::revision`].
-pub const REVISION: u32 = 3;
+pub const REVISION: u32 = 4;
 /// The last notice of a server that did not die.
 pub const STOPPED: &str = "the server was stopped";
 /// Room for a trace each way, or for a configuration of all the VIFs that a server can have.
@@ -99,6 +100,24 @@ pub enum Request {
     Undivert {
         path: String,
     },
+    /// Gives [`Changed`], as does the next.
+    AddService {
+        path: String,
+        service: Service,
+        plugin: Plugin,
+        /// One of this name may exist.
+        #[serde(default)]
+        replace: bool,
+    },
+    /// Without a path, it is the caller's only service of this name.
+    RemoveService {
+        path: Option<String>,
+        name: String,
+    },
+    /// Gives a list of [`Loaded`](crate::plugins::Loaded): those of this VIF and all below it.
+    Plugins {
+        path: Option<String>,
+    },
     /// Ends a shared server. Its socket is gone when the answer comes.
     Stop,
     /// Gives [`Stats`].
@@ -150,6 +169,20 @@ pub enum Request {
 }
 
 impl Request {
+    /// The modules that it brings. Each viflet comes with its VIF's path, and a service's with the service.
+    pub fn plugins(&self) -> Vec<(&str, &Plugin, Option<&Service>)> {
+        let policies = match self {
+            Request::AddService { path, service, plugin, .. } => return vec![(path, plugin, Some(service))],
+            Request::AddVif(change) | Request::SetVif(change) => vec![(&change.path, &change.policy)],
+            Request::Configure { vifs, .. } => vifs.iter().map(|change| (&change.path, &change.policy)).collect(),
+            Request::Enter { path, policy, .. } | Request::Join { path, policy, .. } => vec![(path, policy)],
+            _ => Vec::new(),
+        };
+        let viflets =
+            policies.into_iter().filter_map(|(path, policy)| Some((path.as_str(), policy.viflet.as_ref()?, None)));
+        viflets.filter(|(_, plugin, _)| !plugin.module.is_empty()).collect()
+    }
+
     /// The least that a server needs. An older one would ignore a list or a filter, and let all pass.
     pub fn revision(&self) -> u32 {
         let guards = |policy: &Policy| {
@@ -161,6 +194,8 @@ impl Request {
         };
         let changes = |change: &VifChange| guards(&change.policy) || change.match_program.is_some();
         match self {
+            Request::RemoveService { .. } | Request::Plugins { .. } => return 4,
+            _ if !self.plugins().is_empty() => return 4,
             Request::Join { settings, .. } if settings.link.is_some() => return 3,
             Request::Join { settings, .. } if settings.sockets => return 2,
             _ => {}
@@ -309,6 +344,9 @@ pub struct Vif {
     pub divert: Option<String>,
     #[serde(default)]
     pub captures: u32,
+    /// The name of its viflet's module.
+    #[serde(default)]
+    pub viflet: Option<String>,
     /// The VIF's own choice.
     #[serde(default)]
     pub flow_path: FlowPath,

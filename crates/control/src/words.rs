@@ -97,6 +97,7 @@ pub fn combine(parts: impl IntoIterator<Item = Policy>) -> Policy {
         allow: over.allow.or(under.allow),
         deny: over.deny.or(under.deny),
         path: over.path.or(under.path),
+        viflet: over.viflet.or(under.viflet),
     })
 }
 

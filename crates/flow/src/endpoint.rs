@@ -3,7 +3,7 @@
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use zerocopy::FromBytes;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, FromBytes)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, FromBytes)]
 #[repr(C)]
 pub struct Endpoint {
     /// IPv4 addresses are mapped into IPv6.

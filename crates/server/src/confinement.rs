@@ -1,10 +1,11 @@
-//! The worker and a machine's pump read what guests and peers send, so they give up all that they do not need:
+//! The worker, a machine's pump and the compiler of plug-ins read what others send, so they give up all that they do not need:
 //! capabilities, the file system, other processes, and most system calls.
 
 use landlock::{ABI, Access, AccessFs, CompatLevel, Compatible, Ruleset, RulesetAttr, Scope};
 use rustix::thread::{CapabilitySet, CapabilitySets};
 use seccompiler::{
     BpfProgram, SeccompAction, SeccompCmpArgLen, SeccompCmpOp, SeccompCondition, SeccompFilter, SeccompRule,
+    sock_filter,
 };
 use std::collections::BTreeMap;
 use std::error::Error;
@@ -17,13 +18,26 @@ pub struct Needs {
     capabilities: CapabilitySet,
 }
 
-const PLAIN_MEMORY: (libc::c_long, u8, &[i32]) = (libc::SYS_mmap, 2, &[libc::PROT_READ | libc::PROT_WRITE]);
+const READ_AND_WRITE: i32 = libc::PROT_READ | libc::PROT_WRITE;
+const NO_CODE: &[i32] = &[READ_AND_WRITE, libc::PROT_NONE];
+/// How the C library starts one. A thread shares all that we have, and our filter too.
+const THREAD: i32 = libc::CLONE_VM
+    | libc::CLONE_FS
+    | libc::CLONE_FILES
+    | libc::CLONE_SYSVSEM
+    | libc::CLONE_SIGHAND
+    | libc::CLONE_THREAD
+    | libc::CLONE_SETTLS
+    | libc::CLONE_PARENT_SETTID
+    | libc::CLONE_CHILD_CLEARTID;
 
 pub const WORKER: Needs = Needs {
-    calls: &[FOR_FRAMES, FOR_SOCKETS],
+    calls: &[FOR_FRAMES, FOR_SOCKETS, FOR_THREADS],
     restricted: &[
         (libc::SYS_socket, 0, &[libc::AF_INET, libc::AF_INET6]),
-        PLAIN_MEMORY,
+        (libc::SYS_mmap, 2, NO_CODE),
+        (libc::SYS_mprotect, 2, NO_CODE),
+        (libc::SYS_clone, 0, &[THREAD]),
         (libc::SYS_fcntl, 1, &[libc::F_GETFD, libc::F_GET_SEALS, libc::F_SETPIPE_SZ]),
         // FIONREAD, SIOCOUTQ, SIOCATMARK and SIOCOUTQNSD.
         (libc::SYS_ioctl, 1, &[0x541b, 0x5411, 0x8905, 0x894b]),
@@ -33,8 +47,21 @@ pub const WORKER: Needs = Needs {
 };
 
 /// It cannot make a socket, so it has no way around the worker.
-pub const PUMP: Needs =
-    Needs { calls: &[FOR_FRAMES], restricted: &[PLAIN_MEMORY], capabilities: CapabilitySet::empty() };
+pub const PUMP: Needs = Needs {
+    calls: &[FOR_FRAMES],
+    restricted: &[(libc::SYS_mmap, 2, &[READ_AND_WRITE])],
+    capabilities: CapabilitySet::empty(),
+};
+
+/// It runs the code that it has made, for a plug-in's trial.
+pub const COMPILER: Needs = Needs {
+    calls: &[FOR_FRAMES, &[libc::SYS_futex, libc::SYS_getrandom, libc::SYS_mmap, libc::SYS_mprotect]],
+    restricted: &[],
+    capabilities: CapabilitySet::empty(),
+};
+
+const FOR_THREADS: &[libc::c_long] =
+    &[libc::SYS_futex, libc::SYS_gettid, libc::SYS_rseq, libc::SYS_rt_sigprocmask, libc::SYS_set_robust_list];
 
 const FOR_FRAMES: &[libc::c_long] = &[
     libc::SYS_brk,
@@ -126,5 +153,12 @@ fn filter_calls(needs: &Needs) -> Result<(), Box<dyn Error>> {
     let refuse = SeccompAction::Errno(libc::EPERM.cast_unsigned());
     let program: BpfProgram =
         SeccompFilter::new(rules, refuse, SeccompAction::Allow, std::env::consts::ARCH.try_into()?)?.try_into()?;
-    Ok(seccompiler::apply_filter(&program)?)
+    // A filter cannot see the flags of `clone3`, and the C library turns to `clone` only if that seems to be missing.
+    let step = |code: u32, jf, k| sock_filter { code: u16::try_from(code).unwrap_or(0), jt: 0, jf, k };
+    let no_clone3 = [
+        step(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0),
+        step(libc::BPF_JMP | libc::BPF_JEQ, 1, libc::SYS_clone3.try_into()?),
+        step(libc::BPF_RET, 0, libc::SECCOMP_RET_ERRNO | libc::ENOSYS.cast_unsigned()),
+    ];
+    Ok(seccompiler::apply_filter(&[&no_clone3, &program[..]].concat())?)
 }

@@ -1,9 +1,10 @@
-//! What guards a VIF: its lists, its filters and its diversion, as the policy mapping has them.
+//! What guards a VIF: its lists, its filters, its diversion and its viflet, as the policy mapping has them.
 //!
 //! What is large lies in the pool. The controller writes there only where no row points, and
 //! frees a place only once the worker has followed the row that gave it up.
 
 use crate::fixed;
+use crate::plugins::Plugin;
 use netweir_control::FlowPath;
 use netweir_sys::pool::Pool;
 use netweir_sys::{Fd, Result};
@@ -38,6 +39,10 @@ impl Store {
 
     pub fn bytes(self, span: Span) -> &'static [u8] {
         self.0.bytes(span.start as usize, span.length as usize)
+    }
+
+    pub fn runs_code(self) -> bool {
+        self.0.is_executable()
     }
 
     pub fn text(self, span: Span) -> String {
@@ -86,9 +91,19 @@ pub struct Guards {
     pub matcher: Span,
     /// A `FlowPath`.
     pub path: u32,
+    pub viflet: Plugin,
 }
 
+/// [`Guards`] up to the viflet, as state version 3 had them.
+pub type OldGuards = [u32; 23];
+
 impl Guards {
+    pub fn from_old(old: OldGuards) -> Guards {
+        let mut words = [0; 30];
+        words[..old.len()].copy_from_slice(&old);
+        zerocopy::transmute!(words)
+    }
+
     pub fn is_empty(&self) -> bool {
         *self == Guards { serial: self.serial, ..Guards::default() }
     }
@@ -103,12 +118,19 @@ impl Guards {
 
     /// Whether it looks at single packets.
     pub fn has_gates(&self) -> bool {
+        self.has_programs() || self.viflet.exists()
+    }
+
+    pub fn has_programs(&self) -> bool {
         self.filters.iter().any(Program::exists) || self.diversion.exists()
     }
 
     pub fn spans(&self) -> impl Iterator<Item = Span> + use<> {
         let programs = self.filters.into_iter().chain([self.diversion]);
-        programs.flat_map(|program| [program.image, program.text]).chain([self.allow, self.deny, self.matcher])
+        programs
+            .flat_map(|program| [program.image, program.text])
+            .chain([self.allow, self.deny, self.matcher])
+            .chain(self.viflet.spans())
     }
 }
 

@@ -48,6 +48,13 @@ pub fn open_state(files: Files) -> Result<&'static State, String> {
             state.names.push(|name| name.copy(old));
         }
     }
+    if version < 4 {
+        let policies = Policies::open(files.policy)?;
+        policies.guards.truncate(0);
+        for (_, old) in policies.guards_of_version_3.rows() {
+            policies.guards.push(|row| row.set(guards::Guards::from_old(old.get())));
+        }
+    }
     state.stamp();
     Ok(state)
 }
@@ -71,6 +78,24 @@ mod tests {
         let opened = open_state(files).unwrap();
         assert_eq!((opened.names.used(), opened.forged_frames.get()), (5, 0));
         assert_eq!(State::version_in(files.state), Some(VERSION));
+    }
+
+    #[test]
+    fn a_state_of_version_3_keeps_its_guards() {
+        const GUARDS: u64 = std::mem::offset_of!(Policies, guards_of_version_3) as u64;
+        let state = mapping::create::<[u8; 168_154_104]>("state").unwrap();
+        let (policy, pool) = (mapping::create::<[u8; 130_615_904]>("policy").unwrap(), guards::new_pool().unwrap());
+        let files = Files { state: Fd::of(&state), policy: Fd::of(&policy), pool: Fd::of(&pool) };
+        pwrite(&state, &[&b"netweir\0"[..], &3u32.to_ne_bytes()].concat(), 0).unwrap();
+        pwrite(&policy, &2u32.to_ne_bytes(), GUARDS).unwrap();
+        // The second row, whose first copy counts.
+        pwrite(&policy, &(1..=23u32).flat_map(u32::to_ne_bytes).collect::<Vec<_>>(), GUARDS + 8 + 192 + 8).unwrap();
+        open_state(files).unwrap();
+        let guards = Policies::open(files.policy).unwrap().guards_of(netweir_tree::VifId(1), 1);
+        assert_eq!(
+            (guards.allow.start, guards.diversion.edition, guards.path, guards.viflet.exists()),
+            (2, 20, 23, false)
+        );
     }
 
     #[test]

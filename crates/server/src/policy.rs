@@ -3,8 +3,9 @@
 //! Plain data without pointers, under the state's version. Only the controller writes it,
 //! a row at a time, and the worker follows a log of the rows that changed.
 
-use crate::guards::Guards;
+use crate::guards::{Guards, OldGuards};
 use crate::handed::{Handed, History, MOST_HANDED, MOST_WAITING, Waiting};
+use crate::plugins::{MOST_PLUGINS, ServiceTerms};
 use crate::state::{GuestId, MOST_GUESTS, MOST_VIFS, Table};
 use netweir_control::{Proxy, ServerSettings, Settings};
 use netweir_flow::Flag;
@@ -44,20 +45,24 @@ pub struct Policies {
     pub resolution: Row<Span>,
     /// The names of processes whose packets are captured, each in the row that its pid picks.
     commands: [Row<Command>; 4096],
-    /// Has the rows of `vifs`, as far as any was ever guarded.
-    pub guards: Table<Row<Guards>, MOST_VIFS>,
+    pub guards_of_version_3: Table<Row<OldGuards>, MOST_VIFS>,
     /// Each guest's whole [`Proxy`], as JSON, if its settings have one.
     proxies: [Cell<Text<{ Proxy::LONGEST }>>; MOST_GUESTS],
     pub histories: [History; MOST_GUESTS],
     pub waiting: Table<Row<Waiting>, MOST_WAITING>,
     pub handed: Table<Row<Handed>, MOST_HANDED>,
+
+    // Since version 4.
+    /// Has the rows of `vifs`, as far as any was ever guarded.
+    pub guards: Table<Row<Guards>, MOST_VIFS>,
+    pub services: Table<Row<ServiceTerms>, MOST_PLUGINS>,
 }
 
 /// What the log says has changed.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Change {
     Vif(VifId),
-    /// Also the host's resolution.
+    /// Also the host's resolution, and the services.
     Guests,
     Everything,
 }
@@ -127,6 +132,11 @@ impl Policies {
     pub fn guards_of(&self, vif: VifId, serial: u32) -> Guards {
         let row = (vif.0 < self.guards.used()).then(|| self.guards[vif.0].get());
         row.filter(|guards| guards.serial == serial && serial != 0).unwrap_or(Guards { serial, ..Guards::default() })
+    }
+
+    /// With their rows.
+    pub fn services(&self) -> impl Iterator<Item = (u32, ServiceTerms)> {
+        self.services.rows().map(|(row, terms)| (row, terms.get())).filter(|(_, terms)| terms.serial != 0)
     }
 
     /// Zeroes if it is not known.
@@ -215,6 +225,11 @@ impl<const SIZE: usize> Text<SIZE> {
         let (mut text, bytes) = ([0; SIZE], bytes.as_ref());
         text.get_mut(..bytes.len())?.copy_from_slice(bytes);
         (!bytes.contains(&0)).then_some(Text(text))
+    }
+
+    /// As much as fits of text that has no zero.
+    pub fn cut(text: &str) -> Self {
+        Self::new(&text[..text.floor_char_boundary(SIZE)]).unwrap_or_default()
     }
 
     pub fn bytes(&self) -> &[u8] {

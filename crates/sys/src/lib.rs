@@ -1,7 +1,8 @@
-//! System calls behind safe types. All of Netweir's `unsafe` is in this crate.
+//! System calls behind safe types. All of Netweir's `unsafe` is in this crate, but for loading a plug-in's code.
 //!
 //! Only what `rustix` lacks, or what the worker counts, is here. Netweir's
 //! processes have one thread each; [`process::fork`] and [`calls`] rely on it.
+//! Only the worker may have more, for services, and it never forks.
 #![allow(unsafe_code)]
 // Kernel structures mix signed and unsigned fields of several widths.
 #![allow(clippy::cast_possible_truncation, clippy::cast_sign_loss)]
@@ -35,6 +36,12 @@ pub use tcp::TcpInfo;
 /// Nanoseconds on a clock that all processes share and that never goes back.
 pub fn now() -> u64 {
     let time = rustix::time::clock_gettime(rustix::time::ClockId::Monotonic);
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+/// Nanoseconds that this thread has run. Unlike [`now`], it costs a system call.
+pub fn cpu_time() -> u64 {
+    let time = rustix::time::clock_gettime(rustix::time::ClockId::ThreadCPUTime);
     time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
 }
 

@@ -134,6 +134,14 @@ pub fn give_way() {
     let _ = check(unsafe { libc::sched_yield() });
 }
 
+/// Gives a thread `SCHED_FIFO` with this priority, or normal scheduling for zero. Threads that it starts are normal.
+pub fn set_realtime(thread: i32, priority: u8) -> Result<()> {
+    let policy = if priority == 0 { libc::SCHED_OTHER } else { libc::SCHED_FIFO } | libc::SCHED_RESET_ON_FORK;
+    let priority = i32::from(priority);
+    // SAFETY: the kernel reads one `sched_param`, which is one `int`.
+    check(unsafe { libc::syscall(libc::SYS_sched_setscheduler, thread, policy, &raw const priority) }).map(drop)
+}
+
 /// Sleeps for less than a second.
 pub fn pause(nanoseconds: u64) {
     let mut time = [0, nanoseconds as i64];

@@ -17,6 +17,7 @@ mod turns;
 mod vif;
 
 pub use background::{Sample, Yielding};
+pub use ceiling::Ceiling;
 pub use impair::{Stage, Stages};
 pub use line::Line;
 pub use load::{Framing, Load, PACKET};

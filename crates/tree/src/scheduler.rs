@@ -36,6 +36,8 @@ struct Node<T> {
     /// How much unused time its ceiling makes up for.
     credit: u64,
     shape: Shape,
+    /// See [`Scheduler::set_viflet`].
+    has_viflet: bool,
     /// With the epoch in which it was worked out.
     path: Cell<(u64, Path)>,
     /// Each with the time since when it waits.
@@ -67,6 +69,7 @@ impl<T> Default for Node<T> {
         Node {
             parent: None,
             shape: Shape::default(),
+            has_viflet: false,
             path: Cell::default(),
             flows: Turns::default(),
             line: BTreeSet::new(),
@@ -127,9 +130,20 @@ impl<'a, T> Scheduler<'a, T> {
         (node.parent, node.shape, node.alarm) = (parent, shape, None);
         // A queue keeps the rate itself, and must be allowed to fill.
         node.credit = if shape.has_queue() { shape.queue_depth() + SECOND } else { CATCH_UP };
-        self.lane(vif).follow(now, &shape);
+        let rate = shape.rate.saturating_add(if node.has_viflet { shape.rate / 4 } else { 0 });
+        self.lane(vif).follow(now, &Shape { rate, ..shape });
         self.epoch += 1;
         self.settle(now, vif);
+    }
+
+    /// A viflet's packets are taken from it at the VIF's rate. Flows get their turns at a quarter more, so
+    /// that the queue forms in the viflet, where it can be ordered.
+    pub fn set_viflet(&mut self, now: u64, vif: VifId, has_viflet: bool) {
+        let node = &mut self.nodes[vif.index()];
+        if std::mem::replace(&mut node.has_viflet, has_viflet) != has_viflet {
+            let (parent, shape) = (node.parent, node.shape);
+            self.set(now, vif, parent, shape);
+        }
     }
 
     fn lane(&self, vif: VifId) -> &'a Lane {
@@ -148,8 +162,11 @@ impl<'a, T> Scheduler<'a, T> {
     pub fn path(&self, vif: VifId) -> Path {
         let cached = &self.nodes[vif.index()].path;
         if cached.get().0 != self.epoch {
-            let shapes = self.ancestry(vif).map(|vif| &self.nodes[vif.index()].shape);
-            cached.set((self.epoch, shapes.fold(Path::default(), Path::through)));
+            let through = |path: Path, node: &Node<T>| {
+                Path { has_queue: path.has_queue || node.has_viflet, ..path }.through(&node.shape)
+            };
+            let nodes = self.ancestry(vif).map(|vif| &self.nodes[vif.index()]);
+            cached.set((self.epoch, nodes.fold(Path::default(), through)));
         }
         cached.get().1
     }

@@ -7,7 +7,7 @@ use etherparse::checksum::Sum16BitWords;
 use std::net::{IpAddr, SocketAddr};
 
 /// A length as a header holds it. Payloads come from sockets, so they fit.
-pub(crate) fn length(size: usize) -> [u8; 2] {
+pub fn length(size: usize) -> [u8; 2] {
     u16::try_from(size).unwrap_or(u16::MAX).to_be_bytes()
 }
 
@@ -19,7 +19,7 @@ fn push_address(out: &mut Vec<u8>, address: IpAddr) {
 }
 
 /// The Internet checksum, ready to be stored.
-pub(crate) fn checksum(parts: &[&[u8]]) -> [u8; 2] {
+pub fn checksum(parts: &[&[u8]]) -> [u8; 2] {
     let sum = parts.iter().fold(Sum16BitWords::new(), |sum, part| sum.add_slice(part));
     sum.ones_complement().to_ne_bytes()
 }
@@ -34,7 +34,7 @@ pub(crate) fn pseudo_header(ip: &Ip, size: usize) -> Vec<u8> {
 }
 
 /// Fills in the checksum of a TCP, UDP or ICMP message.
-fn seal(ip: &Ip, message: &mut [u8]) {
+pub fn seal(ip: &Ip, message: &mut [u8]) {
     let at = match ip.protocol {
         TCP => 16,
         UDP => 6,

@@ -8,12 +8,14 @@ pub mod checksum;
 pub mod classify;
 pub mod cut;
 pub mod detour;
+mod ends;
 pub mod icmp;
 pub mod neighbours;
 pub mod offload;
 mod parse;
 pub mod template;
 
+pub use ends::Ends;
 pub use parse::{Fragment, Frame, Ip, Packet, Segment, Udp};
 
 pub const TCP: u8 = 6;

@@ -2,6 +2,7 @@
 
 use crate::fixed;
 use crate::guards::Guards;
+use crate::plugins::ServiceTerms;
 use crate::policy::{Change, Policies, Tenure, VifTerms};
 use crate::state::MOST_VIFS;
 use netweir_control::{Match, printable};
@@ -127,7 +128,19 @@ impl Catalog {
         fixed::ring(fixed::WORKER_BELL);
     }
 
+    /// A row whose serial number is zero is free.
+    pub fn write_service(&mut self, row: u32, terms: ServiceTerms) {
+        self.retired.extend(self.policies.services[row].get().spans().filter(|span| span.length != 0));
+        self.policies.services[row].set(terms);
+        self.policies.announce(Change::Guests);
+        fixed::ring(fixed::WORKER_BELL);
+    }
+
+    /// Its services go with it.
     pub fn remove(&mut self, vif: VifId) {
+        for (row, _) in self.policies.services().filter(|(_, terms)| terms.vif == vif) {
+            self.write_service(row, ServiceTerms::default());
+        }
         self.write(vif, VifTerms { parent: self.terms(vif).parent, ..VifTerms::default() });
         self.entries.remove(&vif);
     }

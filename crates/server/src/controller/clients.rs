@@ -13,6 +13,11 @@ const MOST_CLIENTS: usize = 256;
 /// Unanswered requests and unread answers together. Beyond it, the client with most is dropped.
 const MOST_BUFFERED: usize = 8 * LONGEST_REQUEST;
 
+/// Answers a request and takes its descriptors, or gives `None` if it is to be asked again later.
+pub trait Answer: FnMut(&[u8], Peer, &mut Vec<OwnedFd>) -> Option<Vec<u8>> {}
+
+impl<T: FnMut(&[u8], Peer, &mut Vec<OwnedFd>) -> Option<Vec<u8>>> Answer for T {}
+
 /// What the kernel says about a client.
 #[derive(Clone, Copy)]
 pub struct Peer {
@@ -34,6 +39,8 @@ struct Client {
     output: Vec<u8>,
     sent: usize,
     last_active: u64,
+    /// Its first request has been put aside.
+    waits: bool,
 }
 
 pub struct Clients {
@@ -49,16 +56,26 @@ impl Clients {
 
     /// The listener, then each client.
     pub fn sources(&self) -> impl Iterator<Item = (Fd, PollFlags)> {
-        let wanted = |client: &Client| if client.is_reading() { PollFlags::IN } else { PollFlags::OUT };
+        let wanted = |client: &Client| match client.waits {
+            true => PollFlags::empty(),
+            false if client.is_reading() => PollFlags::IN,
+            false => PollFlags::OUT,
+        };
         let clients = self.all.iter().map(move |client| (Fd::of(&client.socket), wanted(client)));
         [(fixed::CONTROL, PollFlags::IN)].into_iter().chain(clients)
     }
 
     /// `ready` is in the order of [`Clients::sources`]. Each client gets one answer at most.
-    pub fn serve(&mut self, ready: &[PollFlags], mut answer: impl FnMut(&[u8], Peer, Vec<OwnedFd>) -> Vec<u8>) {
+    /// With `again`, requests that were put aside are asked again.
+    pub fn serve(&mut self, ready: &[PollFlags], again: bool, mut answer: impl Answer) {
         let (mut flags, buffer) = (ready[1..].iter(), &mut self.buffer);
         self.all.retain_mut(|client| {
-            flags.next().is_some_and(PollFlags::is_empty) || client.serve(buffer, &mut answer).is_ok()
+            match (flags.next().is_some_and(PollFlags::is_empty), client.waits) {
+                // It has hung up.
+                (false, true) => false,
+                (true, waits) if !(waits && again) => true,
+                _ => client.serve(buffer, &mut answer).is_ok(),
+            }
         });
         let size = |client: &Client| client.input.len() + client.output.len();
         if self.all.iter().map(size).sum::<usize>() > MOST_BUFFERED
@@ -95,7 +112,17 @@ impl Clients {
         };
         victim.map(|index| self.all.remove(index));
         let (input, fds, output) = Default::default();
-        self.all.push(Client { socket, peer, input, end: None, fds, output, sent: 0, last_active: netweir_sys::now() });
+        self.all.push(Client {
+            socket,
+            peer,
+            input,
+            end: None,
+            fds,
+            output,
+            sent: 0,
+            last_active: netweir_sys::now(),
+            waits: false,
+        });
         Ok(())
     }
 }
@@ -110,11 +137,7 @@ impl Client {
     }
 
     /// An error ends the connection.
-    fn serve(
-        &mut self,
-        buffer: &mut [u8],
-        answer: &mut impl FnMut(&[u8], Peer, Vec<OwnedFd>) -> Vec<u8>,
-    ) -> Result<()> {
+    fn serve(&mut self, buffer: &mut [u8], answer: &mut impl Answer) -> Result<()> {
         let socket = Fd::of(&self.socket);
         self.last_active = netweir_sys::now();
         if self.is_reading() {
@@ -136,15 +159,16 @@ impl Client {
         }
         if self.output.is_empty() {
             if self.end.unwrap_or(self.input.len()) > LONGEST_REQUEST {
-                socket.send(&answer(&self.input, self.peer, Vec::new()), 0)?;
+                socket.send(&answer(&self.input, self.peer, &mut Vec::new()).unwrap_or_default(), 0)?;
                 return Err(Errno::MSGSIZE);
             }
             if let Some(end) = self.end {
-                let rest = self.input.split_off(end + 1);
-                let line = std::mem::replace(&mut self.input, rest);
-                self.find_end(0);
-                if !line.trim_ascii().is_empty() {
-                    self.output = answer(line.trim_ascii(), self.peer, std::mem::take(&mut self.fds));
+                let line = self.input[..end].trim_ascii();
+                let answered = if line.is_empty() { Some(Vec::new()) } else { answer(line, self.peer, &mut self.fds) };
+                self.waits = answered.is_none();
+                if let Some(output) = answered {
+                    (self.output, self.input) = (output, self.input.split_off(end + 1));
+                    self.find_end(0);
                 }
             }
         }

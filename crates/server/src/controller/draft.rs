@@ -82,7 +82,7 @@ impl<'a> Draft<'a> {
         let mut terms = self.terms(vif);
         shapes::apply(&mut terms, &change.policy, &mut |times| self.store(times))?;
         let (standing, mut guards) = (self.standing_guards(vif), self.guards(vif));
-        self.armourer.apply(&standing, &mut guards, change)?;
+        self.armourer.apply(self.author, &standing, &mut guards, change)?;
         self.guard(vif, guards);
         if let Some(mut text) = change.matching.as_deref().map(str::trim) {
             if guards.matcher.length != 0 {
@@ -166,7 +166,10 @@ impl<'a> Draft<'a> {
             };
             format!("{}: a priority, weight or minimum does nothing without a rate above it; {fix}", self.path(vif))
         };
-        let warnings = idle.map(warn).collect();
+        let changed = self.order.last().filter(|_| !self.armourer.warnings.is_empty()).map(|&vif| self.path(vif));
+        let unread =
+            self.armourer.warnings.iter().map(|warning| format!("{}: {warning}", changed.as_deref().unwrap_or("/")));
+        let warnings = idle.map(warn).chain(unread).collect();
         let row = |&vif: &VifId| {
             let (before, mut terms) = (self.catalog.terms(vif), self.terms(vif));
             for (before, shape) in before.shapes.iter().zip(&mut terms.shapes) {

@@ -1,9 +1,11 @@
 //! From the protocol's rules and filters to the guards that the worker reads, and back.
 
 use super::Controller;
+use super::compiling::Job;
 use super::rights::{Caller, Party};
 use super::stocking::Gaps;
 use crate::guards::{Guards, Program};
+use crate::plugins::{Plugin, Setup};
 use netweir_control::protocol::{Rules, Vif, VifChange};
 use netweir_control::rules::{MOST_RULES, RuleSet};
 use netweir_control::{Allow, Filter, Rule};
@@ -21,11 +23,14 @@ const MOST_OF_OTHERS: usize = 512 << 20;
 pub struct Armourer<'a> {
     controller: &'a Controller,
     gaps: Option<Gaps>,
+    /// Those that it has stored.
+    plugins: Vec<Plugin>,
+    pub warnings: Vec<String>,
 }
 
 impl Armourer<'_> {
     /// What is there already stays where it is.
-    fn store(&mut self, before: Span, bytes: &[u8]) -> Result<Span, String> {
+    pub fn store(&mut self, before: Span, bytes: &[u8]) -> Result<Span, String> {
         if self.controller.store.bytes(before) == bytes {
             return Ok(before);
         }
@@ -55,8 +60,47 @@ impl Armourer<'_> {
         Ok(Program { image, text, edition: if same { before.edition } else { self.controller.policies.next_serial() } })
     }
 
+    /// For one that has passed its trial. If it is the same as a running one before it, that goes on.
+    pub fn plugin(&mut self, before: Plugin, plugin: &netweir_control::Plugin, setup: Setup) -> Result<Plugin, String> {
+        let (controller, job) = (self.controller, Job { module: plugin.module.clone(), setup });
+        let Some(Ok(compiled)) = controller.compiler.outcome(&job) else {
+            return Err("the request has no module".into());
+        };
+        self.warnings.extend(compiled.warnings.iter().map(|warning| format!("{} {warning}", job.setup.name)));
+        let is_alike = |other: &Plugin| controller.store.bytes(other.module) == &job.module[..];
+        if is_alike(&before) && before.setup(controller.store) == job.setup && !controller.has_failed(&before) {
+            return Ok(before);
+        }
+        let alike = self
+            .plugins
+            .iter()
+            .copied()
+            .find(is_alike)
+            .or_else(|| controller.plugin_like(&job.module))
+            .unwrap_or_default();
+        let stored = Plugin {
+            module: self.store(alike.module, &job.module)?,
+            image: self.store(alike.image, &compiled.image)?,
+            setup: self.store(before.setup, &serde_json::to_vec(&job.setup).unwrap_or_default())?,
+            edition: controller.policies.next_serial(),
+        };
+        self.plugins.push(stored);
+        Ok(stored)
+    }
+
     /// Changes `guards`. `before` is what the VIF has now.
-    pub fn apply(&mut self, before: &Guards, guards: &mut Guards, change: &VifChange) -> Result<(), String> {
+    pub fn apply(
+        &mut self,
+        author: Party,
+        before: &Guards,
+        guards: &mut Guards,
+        change: &VifChange,
+    ) -> Result<(), String> {
+        guards.viflet = match &change.policy.viflet {
+            Some(viflet) if viflet.module.is_empty() => Plugin::default(),
+            Some(viflet) => self.plugin(before.viflet, viflet, Setup::new(viflet, None, author == Party::Owner))?,
+            None => guards.viflet,
+        };
         match &change.policy.allow {
             Some(Allow::Only(rules)) => guards.allow = self.list(before.allow, rules)?,
             Some(Allow::All) => guards.allow = Span::default(),
@@ -79,24 +123,44 @@ impl Armourer<'_> {
         Ok(())
     }
 
-    /// Guests and other users must leave room in the pool.
     pub fn check(&self, author: Party, changed: &BTreeMap<VifId, Guards>) -> Result<(), String> {
+        if !self.plugins.is_empty() {
+            self.controller.check_plugins(author, changed, 0)?;
+        }
+        self.check_room(author, changed, std::iter::empty())
+    }
+
+    /// Guests and other users must leave room in the pool.
+    pub fn check_room(
+        &self,
+        author: Party,
+        changed: &BTreeMap<VifId, Guards>,
+        more: impl Iterator<Item = Span>,
+    ) -> Result<(), String> {
         if author == Party::Owner || self.gaps.is_none() {
             return Ok(());
         }
         let (catalog, (mut own, mut others)) = (&self.controller.catalog, (0, 0));
         let unchanged = catalog.guarded.iter().filter(|(vif, _)| !changed.contains_key(vif));
-        for (vif, guards) in unchanged.chain(changed) {
-            let terms = catalog.terms(*vif);
-            let party = if changed.contains_key(vif) { author } else { Party::new(terms.owner, terms.maker) };
-            let size: usize = guards.spans().map(|span| span.range().len()).sum();
+        let party = |vif: VifId| {
+            if changed.contains_key(&vif) {
+                author
+            } else {
+                Party::new(catalog.terms(vif).owner, catalog.terms(vif).maker)
+            }
+        };
+        let size = |spans: &mut dyn Iterator<Item = Span>| spans.map(|span| span.range().len()).sum::<usize>();
+        let guards = unchanged.chain(changed).map(|(vif, guards)| (party(*vif), size(&mut guards.spans())));
+        let services =
+            self.controller.policies.services().map(|(_, terms)| (party(terms.vif), size(&mut terms.spans())));
+        for (party, size) in guards.chain(services).chain([(author, size(&mut { more }))]) {
             own += if party == author { size } else { 0 };
             others += if party == Party::Owner { 0 } else { size };
         }
         if own > MOST_OF_ONE || others > MOST_OF_OTHERS {
             let (one, all) = (MOST_OF_ONE >> 20, MOST_OF_OTHERS >> 20);
             return Err(format!(
-                "the rules of one guest or user may take {one} MiB, and those of all {all}; use fewer"
+                "the rules and plug-ins of one guest or user may take {one} MiB, and those of all {all}; use fewer"
             ));
         }
         Ok(())
@@ -105,7 +169,7 @@ impl Armourer<'_> {
 
 impl Controller {
     pub(super) fn armourer(&self) -> Armourer<'_> {
-        Armourer { controller: self, gaps: None }
+        Armourer { controller: self, gaps: None, plugins: Vec::new(), warnings: Vec::new() }
     }
 
     pub(super) fn describe_rules(&self, caller: Caller, vif: VifId) -> Result<Rules, String> {
@@ -125,13 +189,13 @@ impl Controller {
             (self.store.lists(guards), |program: Program| program.exists().then(|| self.store.text(program.text)));
         (described.allow, described.deny) = (lists.allow.map(|allow| allow.count()), lists.deny.count());
         described.divert = text(guards.diversion);
+        described.viflet = guards.viflet.exists().then(|| guards.viflet.setup(self.store).name);
         described.flow_path = guards.flow_path();
         for (direction, lane) in Direction::BOTH.into_iter().zip([&mut described.up, &mut described.down]) {
             let (filter, scratch) = (guards.filters[direction], &self.state.scratch[vif.index()][direction]);
             lane.filter = text(filter);
             if filter.exists() {
-                lane.filter_counters =
-                    if scratch.edition.get() == filter.edition { scratch.words.get() } else { [0; 16] }.into();
+                lane.filter_counters = scratch.words_of(filter.edition).into();
             }
         }
         described

@@ -7,17 +7,20 @@ mod attaching;
 mod catalog;
 mod census;
 mod clients;
+mod compiling;
 mod configuring;
 mod draft;
 mod guarding;
 mod host_changes;
 mod notes;
 mod outlets;
+mod plugins;
 mod polling;
 mod publishing;
 mod requests;
 mod resolution;
 mod rights;
+mod services;
 mod shapes;
 mod sockets;
 mod sorting;
@@ -63,6 +66,9 @@ struct Controller {
     /// How many there were when the guests were last arranged.
     known_outlets: usize,
     catalog: Catalog,
+    compiler: compiling::Compiler,
+    /// The editions of the plug-ins that another binary may have compiled.
+    outdated: Vec<u32>,
     visitors: BTreeMap<GuestId, Visitor>,
     supervisor: Supervisor,
     /// When to look for attachments that nothing uses any more.
@@ -95,6 +101,8 @@ pub fn run(shared: Shared) -> Result<(), String> {
         handover: sockets::Handover::default(),
         known_outlets: 0,
         catalog: Catalog::open(shared.policies),
+        compiler: compiling::Compiler::default(),
+        outdated: Vec::new(),
         visitors: BTreeMap::new(),
         supervisor: Supervisor::new(shared.roster, settings.shared),
         settings,
@@ -105,6 +113,10 @@ pub fn run(shared: Shared) -> Result<(), String> {
     controller.announce(Change::Everything);
     controller.restore_visitors().map_err(failed)?;
     controller.refresh_resolution(false);
+    if shared.roster.upgrades.is_set() {
+        controller.outdated = controller.plugins().map(|(_, plugin)| plugin.edition).collect();
+        controller.recompile();
+    }
     loop {
         if controller.policies.stopping.get() {
             let _ = orders::give(&Order::Stop);
@@ -138,12 +150,14 @@ impl Controller {
         sources.extend(self.awaited());
         let first_report = sources.len();
         sources.extend(self.report_sources());
+        let first_compiler = sources.len();
+        sources.extend(self.compiler.sources().map(|output| (output, PollFlags::IN)));
         let first_client = sources.len();
         sources.extend(clients.sources());
         let due = [host.due(), self.next_tidying, self.next_look(), self.register_due()];
         let ready = wait(&sources, polled.iter().map(|poll| poll.1).chain(due.into_iter().flatten()).min());
         self.tend_waits(&ready[first_awaited..first_report]);
-        self.tend_register(ready[first_report..first_client].iter().any(|flags| !flags.is_empty()));
+        self.tend_register(ready[first_report..first_compiler].iter().any(|flags| !flags.is_empty()));
         let is_due = |time: Option<u64>| time.is_some_and(|time| time <= now());
 
         // Before the next calls: a claim on a port may be replaced by them.
@@ -178,7 +192,11 @@ impl Controller {
             self.tidy();
         }
         self.see_visitors_off();
-        clients.serve(&ready[first_client..], |line, peer, fds| self.answer(line, peer, fds));
+        let tried = self.compiler.tend(ready[first_compiler..first_client].iter().map(|flags| !flags.is_empty()));
+        clients.serve(&ready[first_client..], tried, |line, peer, fds| self.answer(line, peer, fds));
+        if tried {
+            self.recompile();
+        }
     }
 
     /// The worker follows before it moves another byte.

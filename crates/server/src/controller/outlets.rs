@@ -89,7 +89,7 @@ impl Controller {
         Ok(changed)
     }
 
-    fn replace_guards(&mut self, vif: VifId, guards: Guards) -> Result<Changed, String> {
+    pub(super) fn replace_guards(&mut self, vif: VifId, guards: Guards) -> Result<Changed, String> {
         let mut draft = self.draft_by(super::rights::Party::Owner);
         draft.guard(vif, guards);
         let checked = draft.check();

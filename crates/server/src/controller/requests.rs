@@ -47,9 +47,21 @@ fn parse(line: &[u8]) -> Result<Request, String> {
 }
 
 impl Controller {
-    pub(super) fn answer(&mut self, request: &[u8], peer: Peer, fds: Vec<OwnedFd>) -> Vec<u8> {
-        let result = self.identify(peer).and_then(|caller| self.carry_out(parse(request)?, caller, fds));
-        result.unwrap_or_else(|message| line(&Response::<()>::Error(message)))
+    /// `None` while a module that it brings is on trial.
+    pub(super) fn answer(&mut self, request: &[u8], peer: Peer, fds: &mut Vec<OwnedFd>) -> Option<Vec<u8>> {
+        let asked = self.identify(peer).and_then(|caller| Ok((caller, parse(request)?)));
+        let prepared =
+            asked.and_then(|(caller, request)| Ok(self.is_prepared(caller, &request)?.then_some((caller, request))));
+        let (prepared, fds) = (prepared.transpose()?, std::mem::take(fds));
+        let result = prepared.and_then(|(caller, request)| {
+            let settles = matches!(caller, Caller::Owner(_)) && !request.plugins().is_empty();
+            let result = self.carry_out(request, caller, fds);
+            if settles {
+                self.compiler.forget(true);
+            }
+            result
+        });
+        Some(result.unwrap_or_else(|message| line(&Response::<()>::Error(message))))
     }
 
     fn carry_out(&mut self, request: Request, caller: Caller, fds: Vec<OwnedFd>) -> Result<Vec<u8>, String> {
@@ -83,6 +95,14 @@ impl Controller {
             }
             Request::Divert { path, filter } => ok(self.divert(caller, self.find_vif(caller, &path)?, filter, &fds)?),
             Request::Undivert { path } => ok(self.undivert(caller, self.find_vif(caller, &path)?)?),
+            Request::AddService { path, service, plugin, replace } => {
+                ok(self.add_service(caller, self.find_vif(caller, &path)?, &service, &plugin, replace)?)
+            }
+            Request::RemoveService { path, name } => {
+                let vif = path.map(|path| self.find_vif(caller, &path)).transpose()?;
+                ok(self.remove_service(caller, vif, &name)?)
+            }
+            Request::Plugins { path } => ok(self.describe_plugins(caller, below(self, path)?)),
             Request::Stats => ok(views::stats(self.state, &self.settings)),
             Request::Traffic { guest } => ok(views::traffic(self.state, self.find_guest(caller, guest)?)),
             Request::Log => ok(self.shared.roster.log.entries()),

@@ -207,7 +207,7 @@ impl Controller {
         let mut detours = Vec::new();
         self.known_outlets = self.outlets().count();
         let gated = self.catalog.guarded.iter().filter(|(_, guards)| guards.has_gates()).map(|(vif, _)| vif);
-        let needy: Vec<_> = self.catalog.impaired.iter().chain(gated).copied().collect();
+        let needy: Vec<_> = self.catalog.impaired.iter().chain(gated).copied().chain(self.served_vifs()).collect();
         for guest in self.visitors.keys().copied().collect::<Vec<_>>() {
             let terms = self.visitors[&guest].terms;
             let attached = self.attachments().filter(|(_, row)| row.guest == guest).map(|(_, row)| row.vif);

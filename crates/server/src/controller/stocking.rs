@@ -35,7 +35,8 @@ impl Gaps {
     }
 
     pub fn fill(&mut self, bytes: &[u8]) -> Result<Span, String> {
-        let span = self.take(bytes.len()).ok_or("the server has no room for more rules and filters; remove some")?;
+        let span =
+            self.take(bytes.len()).ok_or("the server has no room for more rules, filters and plug-ins; remove some")?;
         let mut written = 0;
         while written < bytes.len() {
             written += rustix::io::pwrite(fixed::POOL, &bytes[written..], u64::from(span.start) + written as u64)
@@ -49,7 +50,18 @@ impl Controller {
     pub(super) fn gaps(&self) -> Gaps {
         let guards = self.catalog.guarded.values().flat_map(|guards| guards.spans());
         let outlets = self.outlets().map(|outlet| outlet.subject.get().image());
-        let used = guards.chain(outlets).chain(self.catalog.retired.iter().chain(&self.catalog.drafted).copied());
+        let services = self.policies.services().flat_map(|(_, terms)| terms.spans());
+        let running = self
+            .state
+            .plugins
+            .rows()
+            .filter(|(_, record)| record.edition.get() != 0)
+            .map(|(_, record)| record.image.get());
+        let used = guards
+            .chain(outlets)
+            .chain(services)
+            .chain(running)
+            .chain(self.catalog.retired.iter().chain(&self.catalog.drafted).copied());
         let size = rustix::fs::fstat(fixed::POOL).ok().and_then(|file| file.st_size.try_into().ok());
         Gaps::between(used.chain([self.policies.resolution.get()]), size.unwrap_or(0))
     }

@@ -185,7 +185,7 @@ impl Controller {
         }
         if rearranged {
             self.rearrange(None)?;
-        } else if !guards.is_empty() && !self.visitors.is_empty() {
+        } else if !guards.is_empty() && (!self.visitors.is_empty() || self.plugins().next().is_some()) {
             // The flows that are now forbidden have ended by the time that we answer.
             let _ = orders::give(&Order::Sync);
             self.review_handed();
@@ -222,6 +222,12 @@ impl Controller {
         if let Some(user) = self.user_of(vif) {
             return Err(format!("cannot remove {path}: {user} is in it; let it end, or use `weir vif move`"));
         }
+        if let Some((.., service)) = self.services().find(|(_, terms, _)| terms.vif == vif) {
+            return Err(format!(
+                "cannot remove {path}: it has a service; run `weir service rm {}` first",
+                service.name
+            ));
+        }
         self.detach(|attachment| attachment.vif == vif);
         self.catalog.remove(vif);
         self.rearrange(None)?;
@@ -236,7 +242,8 @@ impl Controller {
             let kept = terms.tenure == Tenure::ADDED
                 && controller.visitors.values().any(|guest| guest.terms.serial == terms.maker);
             let in_use = controller.visitors.values().any(|guest| guest.terms.vif == vif)
-                || controller.attachments().any(|(_, attachment)| attachment.vif == vif);
+                || controller.attachments().any(|(_, attachment)| attachment.vif == vif)
+                || (terms.maker == 0 && controller.policies.services().any(|(_, service)| service.vif == vif));
             !kept && !in_use && controller.catalog.is_leaf(vif)
         };
         let mut any = false;

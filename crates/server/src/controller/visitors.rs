@@ -277,7 +277,9 @@ impl Controller {
         visitor.handles = Handles::default().with(Handle::Notices, fds);
         visitor.announce_plan(plan, self.shared.roster);
         self.visitors.insert(id, visitor);
-        let gated = self.catalog.guarded.values().any(Guards::has_gates) || self.outlets().next().is_some();
+        let gated = self.catalog.guarded.values().any(Guards::has_gates)
+            || self.served_vifs().next().is_some()
+            || self.outlets().next().is_some();
         let plain = !settings.pids && settings.loopback.is_empty() && self.catalog.impaired.is_empty() && !gated;
         if !plain || self.catalog.matchers(vif).next().is_some() {
             self.rearrange(None)?;

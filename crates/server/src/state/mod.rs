@@ -5,16 +5,19 @@
 
 mod guest;
 mod outlet;
+mod plugin;
 mod records;
 mod scrutiny;
 mod table;
 
 pub use guest::{Guest, GuestId, Handle, Handles, Machine};
 pub use outlet::{Outlet, Scratch, Subject};
+pub use plugin::{Health, PluginRecord, ServiceSocket};
 pub use records::*;
 pub use scrutiny::*;
 pub use table::{Slots, Table};
 
+use crate::plugins::MOST_PLUGINS;
 use crate::policy::Row;
 use netweir_flow::{Endpoint, Flag};
 use netweir_sys::Fd;
@@ -25,7 +28,7 @@ use zerocopy::FromBytes;
 
 const MAGIC: [u8; 8] = *b"netweir\0";
 /// Covers this mapping, the policy mapping, the pool, the roster, the fixed descriptors and the shelf's messages.
-pub const VERSION: u32 = 3;
+pub const VERSION: u32 = 4;
 
 pub const MOST_FLOWS: usize = 65536;
 pub const MOST_VIFS: usize = 32768;
@@ -79,6 +82,14 @@ pub struct State {
     pub machines: [Machine; MOST_GUESTS],
     /// By conversation, if it is aliased: its peer as the host knows it.
     pub peers: [Cell<Endpoint>; MOST_CONVERSATIONS],
+
+    // Since version 4.
+    /// The edition of the plug-in that is being called, or zero.
+    pub plugin_at_hand: Cell<u32>,
+    /// Has the rows of the policy's services.
+    pub service_sockets: [ServiceSocket; MOST_PLUGINS],
+    /// Some are of plug-ins that have gone, and whose threads have not yet.
+    pub plugins: Table<PluginRecord, { 2 * MOST_PLUGINS }>,
 }
 
 /// What the worker is in the middle of. The kernel writes what it hands over straight
@@ -153,6 +164,10 @@ impl State {
         if talk.aliased.get() { self.peers[id as usize].get() } else { talk.remote.get() }
     }
 
+    pub fn plugin(&self, edition: u32) -> Option<&PluginRecord> {
+        self.plugins.rows().map(|(_, record)| record).find(|record| record.edition.get() == edition)
+    }
+
     pub fn guest(&self, id: GuestId) -> &Guest {
         &self.guests[id.0]
     }
@@ -180,13 +195,20 @@ mod tests {
 
     #[test]
     fn version_2_keeps_its_layout() {
-        let rows = [size_of::<Outlet>(), size_of::<Note>(), size_of::<Annex>(), size_of::<crate::guards::Guards>()];
-        let whole = [offset_of!(State, forged_frames), size_of::<Policies>()];
+        let rows = [size_of::<Outlet>(), size_of::<Note>(), size_of::<Annex>(), size_of::<crate::guards::OldGuards>()];
+        let whole = [offset_of!(State, forged_frames), offset_of!(Policies, guards)];
         assert_eq!((rows, whole), ([48, 296, 1304, 92], [167_848_936, 130_615_904]));
     }
 
     #[test]
     fn version_3_keeps_its_layout() {
-        assert_eq!((VERSION, size_of::<Machine>(), size_of::<State>()), (3, 40, 168_154_104));
+        assert_eq!((size_of::<Machine>(), offset_of!(State, plugin_at_hand)), (40, 168_154_104));
+    }
+
+    #[test]
+    fn version_4_keeps_its_layout() {
+        let rows =
+            [size_of::<PluginRecord>(), size_of::<crate::guards::Guards>(), size_of::<crate::plugins::ServiceTerms>()];
+        assert_eq!((VERSION, rows, size_of::<State>(), size_of::<Policies>()), (4, [0, 0, 0], 0, 0));
     }
 }

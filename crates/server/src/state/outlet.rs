@@ -16,6 +16,12 @@ pub struct Scratch {
     pub words: Cell<[u32; 16]>,
 }
 
+impl Scratch {
+    pub fn words_of(&self, edition: u32) -> [u32; 16] {
+        if self.edition.get() == edition { self.words.get() } else { [0; 16] }
+    }
+}
+
 /// Which packets an outlet gets, and for whom.
 #[derive(Clone, Copy, Debug, Default, FromBytes, Serialize, Deserialize)]
 #[repr(C)]

@@ -111,6 +111,15 @@ impl Worker {
         Ok(self.touch(id))
     }
 
+    /// For a datagram from the guest that has been given another destination.
+    pub(super) fn conversation_towards(&mut self, key @ (guest, _, from, to): Key) -> Option<u32> {
+        let local = match self.layout(guest) {
+            Some(_) => to.ip().is_loopback(),
+            None => self.state.guest(guest).is_local(to.ip()),
+        };
+        (local || !self.is_forged(from.ip(), to.ip())).then(|| self.conversation_up(key, local).ok())?
+    }
+
     /// For a datagram from `peer` that asked for the host's address `asked`.
     pub(super) fn conversation_down(&mut self, port: u32, peer: Endpoint, asked: std::net::IpAddr) -> Result<u32> {
         let id = match self.conversations.find_real(port, peer) {
@@ -183,7 +192,7 @@ impl Worker {
 
     pub(super) fn is_waiting(&self, id: u32) -> bool {
         let backlogs = &self.guests[self.state.conversations[id].guest_id()].backlog;
-        backlogs.iter().any(|backlog| backlog.holds(id)) || self.parcels.holds(id)
+        backlogs.iter().any(|backlog| backlog.holds(id)) || self.parcels.holds(id) || self.plugins_hold(id)
     }
 
     /// Forgets one of the guest that has most.
@@ -240,10 +249,9 @@ impl Worker {
     /// Whether datagrams from the guest still wait to leave by this port.
     pub(super) fn has_backlog(&self, port: u32) -> bool {
         let backlog = &self.guests[self.state.ports[port].guest_id.get()].backlog[Direction::Up];
-        self.conversations
-            .by_port
-            .get(&port)
-            .is_some_and(|ids| ids.iter().any(|&id| backlog.holds(id) || self.parcels.holds(id)))
+        self.conversations.by_port.get(&port).is_some_and(|ids| {
+            ids.iter().any(|&id| backlog.holds(id) || self.parcels.holds(id) || self.plugins_hold(id))
+        })
     }
 
     /// The headers of this conversation's frames to the guest.

@@ -89,7 +89,13 @@ impl Worker {
         let pieces =
             frame.filter(|_| !chain.gates.is_empty()).and_then(|frame| cut::into_packets(device_of(exit), &frame));
         let pieces = pieces.as_ref().map_or(vec![bytes], |pieces| pieces.iter().map(Vec::as_slice).collect());
-        let mut pass = |piece: &&[u8]| self.pass_gates(&chain, leg, Route::Segment(exit), &piece[OFFLOAD_HEADER..]);
+        let mut pass = |piece: &&[u8]| {
+            let gate = self.pass_gates(&chain, leg, Route::Segment(exit), &piece[OFFLOAD_HEADER..]);
+            if let Gate::Plugin(key) = gate {
+                self.hand_frame_over(key, leg, Route::Segment(exit), piece);
+            }
+            gate
+        };
         let gates: Vec<_> = pieces.iter().map(&mut pass).collect();
         if gates.iter().all(|&gate| gate == Gate::Open) {
             return self.impair_segment(leg, exit, bytes);

@@ -5,7 +5,7 @@
 
 use super::Worker;
 use super::detour::device_of;
-use super::gates::Leg;
+use super::gates::{Leg, Resume};
 use super::internal::ends;
 use super::timers::Timer;
 use super::watch::{Chain, Tag};
@@ -46,7 +46,7 @@ fn label(guest: u32, direction: Direction) -> [u8; 6] {
 /// With the packet's real destination.
 fn key_of(label: [u8; 6], packet: &Packet) -> Option<(Key, Endpoint)> {
     let segment = Segment::parse(&packet.ip, packet.payload);
-    let (protocol, from, to) = ends(packet, segment)?;
+    let (protocol, from, to) = ends(packet)?;
     let free = protocol != Protocol::TCP && label[1] == Direction::Up as u8;
     let opening = segment.is_some_and(|segment| segment.opens());
     Some(((label, opening, protocol, from, if free { Endpoint::default() } else { to }), to))
@@ -95,7 +95,15 @@ impl Worker {
         let (tag, route) = self.outlets.get(&row)?.diverted.get(&key)?;
         let direction =
             Direction::BOTH.into_iter().find(|&direction| label(self.serial_of(tag.guest), direction) == given)?;
-        let leg = Leg { tag, direction, after: Some(self.state.outlets[row].subject.get().vif()) };
+        let leg = Leg {
+            tag,
+            direction,
+            after: Some(Resume {
+                vif: self.state.outlets[row].subject.get().vif(),
+                step: Resume::DIVERSION,
+                redirected: false,
+            }),
+        };
         // Its checksums are made anew.
         let rebuilt = |device| build::frames(device, &packet.ip, packet.payload.to_vec(), 0).pop();
         let fits = packet.payload.len() + packet.ip.header_size() <= MTU;
@@ -118,15 +126,10 @@ impl Worker {
                     (None, Protocol::UDP) => Udp::parse(&packet.ip, packet.payload).filter(Udp::is_whole)?.data,
                     (None, _) => packet.payload,
                 };
-                let local = match self.layout(tag.guest) {
-                    Some(_) => to.ip().is_loopback(),
-                    None => self.state.guest(tag.guest).is_local(to.ip()),
-                };
                 let conversation = match known {
                     Some(talk) if direction == Direction::Down || talk.remote.get() == to => id,
                     _ if direction == Direction::Down || protocol == Protocol::TCP || whole.is_some() => return None,
-                    _ if !local && self.is_forged(from.ip(), to.ip()) => return None,
-                    _ => self.conversation_up((tag.guest, protocol, from, to), local).ok()?,
+                    _ => self.conversation_towards((tag.guest, protocol, from, to))?,
                 };
                 let datagram = Datagram { conversation, ttl: packet.ip.ttl, tos: packet.ip.tos, data };
                 self.screen(direction, &[datagram], leg.after);

@@ -1,16 +1,17 @@
-//! Single packets at a VIF's filter and its diversion, and their copies for captures.
+//! Single packets at a VIF's filter, its diversion and its plug-ins, and their copies for captures.
 //!
 //! Captures show the guest's side: a packet on its way up is copied as it comes from the guest,
 //! and one on its way down as it reaches the guest. Refused ones are copied where they are refused.
 
 use super::Worker;
 use super::diversions::Route;
-use super::watch::{Chain, Tag};
+use super::plugins::Key;
+use super::watch::{Chain, Gates, Tag};
 use crate::state::{Cause, Flow, GuestId, Protocol, Topic};
 use netweir_flow::Endpoint;
 use netweir_flow::recent::Recent;
 use netweir_tree::{Direction, VifId};
-use netweir_wire::{Ip, TCP, build};
+use netweir_wire::{Ip, OFFLOAD_HEADER, Packet, TCP, build};
 
 /// By guest, its end and the peer's: whose the connections were that have lately ended, and why if
 /// they were refused. Their last segments come after that.
@@ -21,6 +22,22 @@ pub enum Gate {
     Open,
     Filtered(VifId),
     Diverted,
+    /// The caller is to hand it over.
+    Plugin(Key),
+}
+
+/// The gate that has given a packet back.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub struct Resume {
+    pub vif: VifId,
+    /// Its place among the VIF's gates: see [`Key::step`].
+    pub step: u32,
+    /// A plug-in has changed its remote end.
+    pub redirected: bool,
+}
+
+impl Resume {
+    pub const DIVERSION: u32 = 0;
 }
 
 /// A packet's place in its journey.
@@ -28,8 +45,8 @@ pub enum Gate {
 pub struct Leg {
     pub tag: Tag,
     pub direction: Direction,
-    /// The VIF whose diversion has given it back.
-    pub after: Option<VifId>,
+
+    pub after: Option<Resume>,
 }
 
 /// The guest's SYN, as far as we have it.
@@ -44,27 +61,29 @@ impl Worker {
     pub(super) fn pass_gates(&mut self, chain: &Chain, leg: Leg, route: Route, frame: &[u8]) -> Gate {
         let count = chain.gates.len();
         let nth = |step: usize| &chain.gates[if leg.direction == Direction::Up { step } else { count - 1 - step }];
-        let first =
-            leg.after.and_then(|after| (0..count).find(|&step| nth(step).0 == after)).map_or(0, |step| step + 1);
+        let resumed =
+            leg.after.and_then(|after| Some(((0..count).find(|&step| nth(step).vif == after.vif)?, after.step)));
         let mut gate = Gate::Open;
-        for &(vif, ref guards) in (first..count).map(nth) {
-            let (filter, scratch) = (guards.filters[leg.direction], &self.state.scratch[vif.index()][leg.direction]);
-            if filter.exists() {
-                let mut words = if scratch.edition.get() == filter.edition { scratch.words.get() } else { [0; 16] };
-                let passes = self.watch.store.accepts(filter.image, frame, &mut words);
-                scratch.words.set(words);
-                scratch.edition.set(filter.edition);
-                if !passes {
-                    self.tree[leg.direction].count_drops(leg.tag.vif, 1);
-                    gate = Gate::Filtered(vif);
-                    break;
-                }
-            }
-            if guards.diversion.exists() && self.watch.store.accepts(guards.diversion.image, frame, &mut [0; 16]) {
-                self.divert(vif, chain, leg, route, frame);
-                gate = Gate::Diverted;
-                break;
-            }
+        for index in resumed.map_or(0, |(index, _)| index)..count {
+            let (gates, passed) = (nth(index), resumed.filter(|resumed| resumed.0 == index).map(|(_, step)| step));
+            let (store, diversion) = (self.watch.store, gates.guards.diversion);
+            let takes = |&&(key, filter): &&(Key, _)| {
+                passed < Some(key.step())
+                    && self.plugins.takes(key, leg.direction, route)
+                    && store.accepts(filter, frame, &mut [0; 16])
+            };
+            gate = if passed.is_none() && !self.passes_filter(gates, leg.direction, frame) {
+                self.tree[leg.direction].count_drops(leg.tag.vif, 1);
+                Gate::Filtered(gates.vif)
+            } else if passed.is_none() && diversion.exists() && store.accepts(diversion.image, frame, &mut [0; 16]) {
+                self.divert(gates.vif, chain, leg, route, frame);
+                Gate::Diverted
+            } else if let Some(&(key, _)) = gates.stops.iter().find(takes) {
+                Gate::Plugin(key)
+            } else {
+                continue;
+            };
+            break;
         }
         let filtered = matches!(gate, Gate::Filtered(_));
         if filtered || (leg.direction == Direction::Up && leg.after.is_none()) {
@@ -73,12 +92,39 @@ impl Worker {
         gate
     }
 
-    /// False if a held flow's SYN is diverted, or is filtered and the flow refused.
-    pub(super) fn pass_syn(&mut self, id: u32, after: Option<VifId>) -> bool {
+    #[inline]
+    pub(super) fn passes_filter(&self, gates: &Gates, direction: Direction, frame: &[u8]) -> bool {
+        let (filter, scratch) = (gates.guards.filters[direction], &self.state.scratch[gates.vif.index()][direction]);
+        if !filter.exists() {
+            return true;
+        }
+        let mut words = scratch.words_of(filter.edition);
+        let passes = self.watch.store.accepts(filter.image, frame, &mut words);
+        scratch.words.set(words);
+        scratch.edition.set(filter.edition);
+        passes
+    }
+
+    /// For a packet that a plug-in of `site` has changed: the filters at and above it that its way will not take it past.
+    pub(super) fn passes_filters_again(&self, leg: Leg, site: VifId, packet: &Packet) -> bool {
+        let chain = self.chain(site);
+        let mut behind = chain.gates.iter().filter(|gates| leg.direction == Direction::Down || gates.vif == site);
+        !chain.has_filters(leg.direction) || {
+            let frame = build::whole(&packet.ip, packet.payload.to_vec());
+            behind.all(|gates| self.passes_filter(gates, leg.direction, &frame))
+        }
+    }
+
+    /// False if a held flow's SYN is diverted or with a plug-in, or is filtered and the flow refused.
+    pub(super) fn pass_syn(&mut self, id: u32, after: Option<Resume>) -> bool {
         let flow = &self.state.flows[id];
         let Some(chain) = self.packet_chain(flow.vif()) else { return true };
         let leg = Leg { tag: Tag::of(&flow.berth), direction: Direction::Up, after };
-        let gate = self.pass_gates(&chain, leg, Route::Syn, &syn_of(flow));
+        let syn = syn_of(flow);
+        let gate = self.pass_gates(&chain, leg, Route::Syn, &syn);
+        if let Gate::Plugin(key) = gate {
+            self.hand_frame_over(key, leg, Route::Syn, &[&[0; OFFLOAD_HEADER], &syn[..]].concat());
+        }
         if let Gate::Filtered(by) = gate {
             let peer = self.peer_of_stream(flow);
             self.note_refusal(

@@ -230,8 +230,8 @@ impl Worker {
     /// Drops the packets of departed guests that are blocked, or have had time enough.
     pub(super) fn sweep_leftovers(&mut self) {
         for guest in self.guests.leaving.clone() {
-            let served = &mut self.guests[guest];
-            if served.parcel_bytes == 0 && served.backlog[Direction::Up].is_empty() {
+            let (held, served) = (self.plugins_hold_any_of(guest), &mut self.guests[guest]);
+            if served.parcel_bytes == 0 && served.backlog[Direction::Up].is_empty() && !held {
                 continue;
             }
             let overdue = self.now > *served.left_at.get_or_insert(self.now) + LONGEST_LEAVING && served.flows == 0;
@@ -257,6 +257,7 @@ impl Worker {
             if served.flows == 0
                 && served.parcel_bytes == 0
                 && served.backlog[Direction::Up].is_empty()
+                && !self.plugins_hold_any_of(guest)
                 && !self.has_last_words(guest)
             {
                 let alone = served.alone;

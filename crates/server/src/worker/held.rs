@@ -1,12 +1,13 @@
 //! New connections that the tree has not yet let go: unsorted, blocked, diverted or delayed.
 
 use super::Worker;
+use super::gates::Resume;
 use super::parcels::Cargo;
 use crate::state::Phase;
 use netweir_flow::commit;
 use netweir_flow::stream::Side;
 use netweir_sys::Errno;
-use netweir_tree::{Block, Direction, Framing, VifId};
+use netweir_tree::{Block, Direction, Framing};
 
 impl Worker {
     /// Takes a held flow as far as it may go now.
@@ -14,8 +15,8 @@ impl Worker {
         self.proceed_from(id, None);
     }
 
-    /// `after` is the VIF whose diversion has given the flow's SYN back.
-    pub(super) fn proceed_from(&mut self, id: u32, after: Option<VifId>) {
+    /// `after` is where a diversion or a plug-in has given the flow's SYN back.
+    pub(super) fn proceed_from(&mut self, id: u32, after: Option<Resume>) {
         let flow = self.take_in_hand(id);
         if flow.berth.unsorted.get() || (self.is_watched(flow.guest_id()) && !self.clear_stream(id)) {
             return;

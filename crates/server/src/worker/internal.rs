@@ -11,27 +11,26 @@ use crate::state::{GuestId, Handle, Protocol};
 use netweir_flow::Endpoint;
 use netweir_flow::runs::Datagram;
 use netweir_tree::{Direction, SECOND};
-use netweir_wire::{DEFAULT_TTL, Device, Frame, Ip, Packet, Segment, TCP, UDP, Udp, build, cut, icmp};
+use netweir_wire::{DEFAULT_TTL, Device, Ends, Frame, Ip, Packet, Segment, TCP, UDP, build, cut};
 
 /// How long a silent flow is remembered: a closed connection, and datagrams.
 const LINGER: u64 = 2 * SECOND;
 const IDLE: u64 = 30 * SECOND;
 
 /// A packet's protocol, source and destination.
-pub fn ends(packet: &Packet, segment: Option<Segment>) -> Option<(Protocol, Endpoint, Endpoint)> {
-    let (ip, payload) = (&packet.ip, packet.payload);
-    let echo = |from, to| (Protocol::PING, Endpoint::new(ip.source, from), Endpoint::new(ip.destination, to));
-    match (segment, ip.protocol) {
-        (Some(segment), _) => Some((Protocol::TCP, segment.source.into(), segment.destination.into())),
-        (None, UDP) => Udp::parse(ip, payload).map(|udp| (Protocol::UDP, udp.source.into(), udp.destination.into())),
-        _ => (icmp::request_id(ip.protocol, payload).map(|id| echo(id, 0)))
-            .or_else(|| icmp::reply_id(ip.protocol, payload).map(|id| echo(0, id))),
-    }
+pub fn ends(packet: &Packet) -> Option<(Protocol, Endpoint, Endpoint)> {
+    let ends = Ends::of(packet)?;
+    let protocol = match ends.protocol {
+        TCP => Protocol::TCP,
+        UDP => Protocol::UDP,
+        _ => Protocol::PING,
+    };
+    Some((protocol, ends.source.into(), ends.destination.into()))
 }
 
 impl Worker {
     pub(super) fn internal_frame(&mut self, guest: GuestId, bytes: &[u8], frame: &Frame, segment: Option<Segment>) {
-        let Some((protocol, from, to)) = ends(&frame.packet, segment) else {
+        let Some((protocol, from, to)) = ends(&frame.packet) else {
             return self.pass_on(guest, Handle::LoopbackTap, bytes);
         };
         let opening = segment.is_none_or(|segment| segment.opens());

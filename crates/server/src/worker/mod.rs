@@ -32,6 +32,7 @@ mod outlets;
 mod parcels;
 mod parking;
 mod pipes;
+mod plugins;
 mod ports;
 mod published;
 mod reading;
@@ -55,6 +56,7 @@ use crate::guards::Store;
 use crate::keeper::Shared;
 use crate::policy::Policies;
 use crate::roster::Roster;
+use crate::scheduling::Scheduling;
 use crate::state::{GuestId, Handle, Layer, State};
 use crate::{confinement, fixed};
 use netweir_control::{Remedy, ServerSettings};
@@ -115,6 +117,7 @@ struct Worker {
     notes: notes::Notes,
     watch: watch::Watch,
     outlets: outlets::Outlets,
+    plugins: plugins::Plugins,
     lately: gates::Lately,
     /// Conversations to be forgotten at the end of the turn.
     refused: Vec<crate::orders::FlowRef>,
@@ -133,7 +136,11 @@ struct Worker {
 }
 
 pub fn run(shared: Shared) -> Result<(), String> {
+    let wanted = Scheduling::of(shared.policies.services().map(|(_, terms)| terms));
     let mut worker = Worker::new(shared, fixed::settings()?, Store::open()?);
+    if let Err(why) = wanted.give(Scheduling::default(), 0) {
+        shared.roster.log.write(&why);
+    }
     confinement::enter(&confinement::WORKER)?;
     worker.recover();
     worker.serve();
@@ -175,6 +182,7 @@ impl Worker {
             notes: notes::Notes::new(state),
             watch: watch::Watch::new(store),
             outlets: outlets::map_all(state),
+            plugins: plugins::Plugins::default(),
             lately: gates::Lately::default(),
             refused: Vec::new(),
             window: Vec::new(),
@@ -193,6 +201,7 @@ impl Worker {
         let events = &self.state.journal.events;
         loop {
             self.run_timers();
+            self.serve_plugins();
             self.deliver_parcels();
             let next_turn = self.serve_turns();
             commit(&self.state.journal.flow, 0);
@@ -205,7 +214,9 @@ impl Worker {
             if std::mem::take(&mut self.news) {
                 fixed::ring(fixed::CONTROLLER_BELL);
             }
-            let deadline = [next_turn, self.timers.next(), self.parcels.alarm(self.now)].into_iter().flatten().min();
+            let plugins = self.plugins.is_awake().then_some(self.now);
+            let deadline =
+                [next_turn, plugins, self.timers.next(), self.parcels.alarm(self.now)].into_iter().flatten().min();
             let count;
             (count, self.now) = self.sleep.wait(events, deadline, self.roster, &mut self.meter);
             self.follow_policy();
@@ -230,8 +241,10 @@ impl Worker {
             Some(Token::Orders) => self.obey(),
             Some(Token::Watcher) => self.close_watched(),
             Some(Token::Launcher) => self.alone |= hung_up,
-            // It only had to wake us. Being edge-triggered, it needs no reading.
-            Some(Token::Bell) | None => {}
+            Some(Token::Service { row, connection }) => self.service_event(row, connection, event.flags),
+            // Being edge-triggered, it needs no reading.
+            Some(Token::Bell) => self.hear_bell(),
+            None => {}
         }
     }
 

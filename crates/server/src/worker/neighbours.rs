@@ -48,7 +48,7 @@ impl Worker {
         let (tag, segment) = (self.tag(guest), Segment::parse(&packet.ip, packet.payload));
         let honest = self.guests[guest].settings.address.is_some_and(|own| own == packet.ip.source);
         let other = self.guest_at(packet.ip.destination).filter(|&other| honest && self.are_neighbours(guest, other));
-        match (other, ends(&packet, segment), segment) {
+        match (other, ends(&packet), segment) {
             (Some(_), Some(_), _) => return self.cross(guest, Direction::Up, bytes),
             (Some(other), None, _) if self.is_about_a_datagram(other, &packet) => {
                 return self.send_to_guest(self.tag(other), Device::Link, &packet.ip, packet.payload.to_vec());
@@ -73,7 +73,7 @@ impl Worker {
     /// Whether a packet refuses a datagram that this guest has sent to the packet's source.
     fn is_about_a_datagram(&self, guest: GuestId, packet: &Packet) -> bool {
         let quoted = icmp::refused(packet).filter(|quoted| quoted.ip.destination == packet.ip.source);
-        let key = quoted.and_then(|quoted| ends(&quoted, None)).map(|(protocol, from, to)| (guest, protocol, from, to));
+        let key = quoted.and_then(|quoted| ends(&quoted)).map(|(protocol, from, to)| (guest, protocol, from, to));
         key.and_then(|key| self.conversations.find_internal(key))
             .is_some_and(|id| self.state.conversations[id].bytes()[0] > 0)
     }
@@ -82,7 +82,7 @@ impl Worker {
     fn cross(&mut self, guest: GuestId, direction: Direction, bytes: &[u8]) {
         let Some(frame) = Frame::parse(bytes) else { return };
         let segment = Segment::parse(&frame.packet.ip, frame.packet.payload);
-        let Some((protocol, from, to)) = ends(&frame.packet, segment) else { return };
+        let Some((protocol, from, to)) = ends(&frame.packet) else { return };
         let key = if direction == Direction::Up { (guest, protocol, from, to) } else { (guest, protocol, to, from) };
         let opening = segment.is_some_and(|segment| segment.opens());
         let id = match self.conversations.find_internal(key) {

@@ -3,6 +3,7 @@
 //! They are only in our memory. If we die they are lost, as packets may be: TCP sends its own again.
 
 use super::Worker;
+use super::gates::Resume;
 use super::watch::Tag;
 use crate::orders::FlowRef;
 use crate::state::{GuestId, Handle, Layer, Phase};
@@ -23,7 +24,7 @@ pub enum Cargo {
     Frame(Handle, i32, Vec<u8>),
     Datagram {
         generation: u32,
-        after: Option<VifId>,
+        after: Option<Resume>,
         datagram: Datagram<Vec<u8>>,
     },
     /// Stands for the SYN of a held flow.

@@ -79,6 +79,9 @@ impl Worker {
         owned.extend(
             state.outlets.rows().filter(|(_, outlet)| outlet.is_live()).flat_map(|(_, outlet)| outlet.descriptors()),
         );
+        owned.extend(
+            state.service_sockets[..self.policies.services.used() as usize].iter().map(|port| port.socket.get()),
+        );
         owned.sort_unstable();
 
         let mut orphan = None;

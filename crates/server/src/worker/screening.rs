@@ -2,7 +2,7 @@
 
 use super::Worker;
 use super::diversions::Route;
-use super::gates::{Gate, Leg};
+use super::gates::{Gate, Leg, Resume};
 use super::lookups::Fate;
 use super::rules::Refusal;
 use super::shaping::by_conversation;
@@ -12,7 +12,7 @@ use crate::state::{Cause, Conversation, Opening, Protocol, Topic, Verdict};
 use netweir_flow::names::DNS_PORT;
 use netweir_flow::quic;
 use netweir_flow::runs::Datagram;
-use netweir_tree::{Direction, VifId};
+use netweir_tree::Direction;
 use netweir_wire::{Frame, Ip, OFFLOAD_HEADER, UDP, UDP_HEADER, build, icmp};
 
 /// A datagram as an Ethernet frame.
@@ -41,12 +41,16 @@ impl Worker {
     }
 
     /// Those of an unsorted conversation come here again once it has its VIF.
-    pub(super) fn screen(&mut self, direction: Direction, datagrams: &[Datagram<&[u8]>], after: Option<VifId>) {
+    pub(super) fn screen(&mut self, direction: Direction, datagrams: &[Datagram<&[u8]>], after: Option<Resume>) {
         let mut passing = Vec::with_capacity(datagrams.len());
         for group in by_conversation(datagrams) {
             let (id, talk) = (group[0].conversation, &self.state.conversations[group[0].conversation]);
             if talk.berth.unsorted.get() {
                 passing.extend(group);
+                continue;
+            }
+            if after.is_some_and(|after| after.redirected && !self.may_be_redirected(talk, after.vif)) {
+                self.count_drops(id, direction, group.len());
                 continue;
             }
             let (chain, leg) = (self.packet_chain(talk.vif()), Leg { tag: Tag::of(&talk.berth), direction, after });
@@ -127,7 +131,11 @@ impl Worker {
         }
         let Some(chain) = chain.filter(|chain| up || !chain.gates.is_empty()) else { return true };
         let route = Route::Conversation(datagram.conversation, talk.berth.generation.get());
-        let gate = self.pass_gates(chain, leg, route, &frame_of(talk, leg.direction, datagram));
+        let frame = if chain.reads_frames { frame_of(talk, leg.direction, datagram) } else { Vec::new() };
+        let gate = self.pass_gates(chain, leg, route, &frame);
+        if let Gate::Plugin(key) = gate {
+            self.hand_datagram_over(key, leg, route, datagram);
+        }
         // A resolver would wait for seconds.
         if let Gate::Filtered(by) = gate
             && up

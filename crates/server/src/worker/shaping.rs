@@ -1,6 +1,7 @@
 //! Taking flows through the tree: who waits, and who goes next.
 
 use super::Worker;
+use super::gates::Resume;
 use super::parcels::Cargo;
 use super::screening::frame_of;
 use super::watch::Tag;
@@ -18,7 +19,13 @@ const TURNS_AT_ONCE: usize = 64;
 /// A blocked queue is as deep as one for this rate.
 const NO_RATE: u64 = 80_000_000;
 
-pub type Waiter = FlowRef;
+/// Flows have their generations, and a service has its row.
+#[derive(Clone, Copy)]
+pub enum Waiter {
+    Stream(u32, u32),
+    Conversation(u32, u32),
+    Service(u32),
+}
 
 /// What a datagram costs, and its payload.
 fn load_of(talk: &Conversation, data: &[u8]) -> (Load, u64) {
@@ -43,6 +50,16 @@ impl Worker {
         self.tree.iter().filter_map(|lane| lane.due(self.now)).min()
     }
 
+    /// `None` if it has ended.
+    pub(super) fn vif_of_waiter(&self, waiter: Waiter) -> Option<VifId> {
+        let flow = match waiter {
+            Waiter::Stream(id, generation) => FlowRef::Stream(id, generation),
+            Waiter::Conversation(id, generation) => FlowRef::Conversation(id, generation),
+            Waiter::Service(row) => return self.vif_of_service(row),
+        };
+        self.berth(flow).map(|berth| berth.vif.get())
+    }
+
     fn serve_lane(&mut self, direction: Direction) {
         // With no limit, a turn is long: each flow gets one, and then the sockets have theirs.
         let mut long_turns = self.tree[direction].waiting();
@@ -52,10 +69,11 @@ impl Worker {
             };
             match waiter {
                 Waiter::Stream(flow, generation) => self.stream_turn(flow, generation, direction, bytes),
-                Waiter::Conversation(id, _) if self.berth(waiter).is_some() => {
+                Waiter::Conversation(id, _) if self.vif_of_waiter(waiter).is_some() => {
                     self.conversation_turn(id, direction, bytes)
                 }
                 Waiter::Conversation(..) => {}
+                Waiter::Service(row) => self.service_turn(row, direction, bytes),
             }
             long_turns -= usize::from(bytes >= super::streams::TURN as u64);
             if long_turns == 0 {
@@ -91,7 +109,7 @@ impl Worker {
     }
 
     /// `after` is kept for those that must wait to be sorted: see `Leg`.
-    pub(super) fn stage(&mut self, direction: Direction, datagrams: &[Datagram<&[u8]>], after: Option<VifId>) {
+    pub(super) fn stage(&mut self, direction: Direction, datagrams: &[Datagram<&[u8]>], after: Option<Resume>) {
         let talks = &self.state.conversations;
         let staged = |worker: &Worker, id: u32| {
             talks[id].berth.unsorted.get()

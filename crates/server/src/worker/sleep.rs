@@ -12,12 +12,14 @@ use std::cell::Cell;
 
 pub struct Sleep {
     pub tempo: Tempo,
+    /// False under real time, or on one processor: nobody else could run meanwhile.
+    pub may_poll: bool,
 }
 
 impl Sleep {
     pub fn new(may_poll: bool, may_gather: bool) -> Sleep {
         let processors = rustix::thread::sched_getaffinity(None).map_or(1, |set| set.count());
-        Sleep { tempo: Tempo::new(may_poll && processors > 1, may_gather) }
+        Sleep { tempo: Tempo::new(may_poll && processors > 1, may_gather), may_poll: true }
     }
 
     /// Returns how many events came before the deadline, and the time.
@@ -34,6 +36,7 @@ impl Sleep {
         let left = |from: u64| deadline.map(|time| time.saturating_sub(from));
         let mut count = 0;
         match self.tempo.advise(start) {
+            Wait::Poll(_) if !self.may_poll => {}
             Wait::Poll(most) => {
                 meter.enter(Layer::Polling);
                 let end = start + most.min(left(start).unwrap_or(most));

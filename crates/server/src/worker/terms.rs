@@ -90,6 +90,7 @@ impl Worker {
             self.take_out_of_line(&mut upset.waiters);
         }
         self.put_in_line(upset.waiters);
+        self.load_plugins(|vif| upset.replaced.contains_key(&vif));
     }
 
     fn load_vif(&mut self, vif: VifId, upset: &mut Upset) {
@@ -129,8 +130,8 @@ impl Worker {
     fn put_in_line(&mut self, waiters: [Vec<Waiter>; 2]) {
         for (waiters, direction) in waiters.into_iter().zip(Direction::BOTH) {
             for waiter in waiters {
-                if let Some(berth) = self.berth(waiter) {
-                    self.tree[direction].enqueue(self.now, berth.vif.get(), waiter, true);
+                if let Some(vif) = self.vif_of_waiter(waiter) {
+                    self.tree[direction].enqueue(self.now, vif, waiter, true);
                 }
             }
         }

@@ -24,6 +24,7 @@ pub enum Timer {
     Returns(u32),
     /// A machine has been probed long enough.
     Probes(GuestId),
+    Plugin(super::plugins::Key),
 }
 
 #[derive(Default)]
@@ -47,7 +48,7 @@ impl Timers {
 
     fn sweep_flag(&mut self, timer: Timer) -> Option<&mut bool> {
         match timer {
-            Timer::Flow { .. } | Timer::Accept(_) | Timer::Returns(_) | Timer::Probes(_) => None,
+            Timer::Flow { .. } | Timer::Accept(_) | Timer::Returns(_) | Timer::Probes(_) | Timer::Plugin(_) => None,
             Timer::Notes => Some(&mut self.sweeping[3]),
             Timer::Captures => Some(&mut self.sweeping[4]),
             Timer::SweepFlows => Some(&mut self.sweeping[0]),
@@ -78,6 +79,7 @@ impl Worker {
                 Timer::Notes => self.tell_notes(),
                 Timer::Probes(guest) if self.guests[guest].settings.is_a_machine() => self.probe_machine(guest, false),
                 Timer::Probes(_) => {}
+                Timer::Plugin(key) => self.plugins.wake(key),
                 Timer::Captures => self.wake_clients(false),
                 Timer::Returns(row) => drop(self.take_returns(row)),
             }

@@ -11,7 +11,11 @@ pub const GENERATIONS: u32 = 1 << 24;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Token {
-    Stream { flow: u32, generation: u32, side: Side },
+    Stream {
+        flow: u32,
+        generation: u32,
+        side: Side,
+    },
     Door(u32),
     Port(u32),
     Signals(GuestId, Device),
@@ -19,6 +23,11 @@ pub enum Token {
     Tap(GuestId, Tap),
     Notices(GuestId),
     Outlet(u32),
+    /// A connection of a service, or for zero its port.
+    Service {
+        row: u32,
+        connection: u32,
+    },
     Bell,
     Orders,
     Watcher,
@@ -41,6 +50,7 @@ impl Token {
             Token::Notices(guest) => (11, 0, guest.0),
             Token::Bell => (12, 0, 0),
             Token::Outlet(row) => (13, 0, row),
+            Token::Service { row, connection } => (14, connection, row),
         };
         kind << 56 | u64::from(generation) << 32 | u64::from(index)
     }
@@ -63,6 +73,7 @@ impl Token {
             11 => Token::Notices(GuestId(index)),
             12 => Token::Bell,
             13 => Token::Outlet(index),
+            14 => Token::Service { row: index, connection: generation },
             _ => return None,
         })
     }

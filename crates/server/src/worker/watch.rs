@@ -1,7 +1,9 @@
-//! What stands on the way from each VIF to the root: lists, filters, diversions and captures.
+//! What stands on the way from each VIF to the root: lists, filters, diversions, plug-ins and captures.
 
 use super::Worker;
+use super::plugins::Key;
 use crate::guards::{Guards, Resolution, Store};
+use crate::plugins::Plugin;
 use crate::state::{Berth, GuestId};
 use netweir_tree::rules::{Lists, Reason};
 use netweir_tree::{Direction, Span, VifId};
@@ -24,11 +26,21 @@ impl Tag {
     }
 }
 
+/// What looks at single packets in one VIF.
+pub struct Gates {
+    pub vif: VifId,
+    pub guards: Guards,
+    /// Its packet services and its viflet, each with its filter.
+    pub stops: Vec<(Key, Span)>,
+}
+
 /// Each list starts at the VIF itself.
 #[derive(Default)]
 pub struct Chain {
     pub lists: Vec<(VifId, Lists<'static>)>,
-    pub gates: Vec<(VifId, Guards)>,
+    pub gates: Vec<Gates>,
+    /// Something in it needs whole frames. A viflet does not.
+    pub reads_frames: bool,
     /// Rows of outlets.
     pub captures: Vec<u32>,
     /// For captures.
@@ -38,6 +50,10 @@ pub struct Chain {
 impl Chain {
     pub fn needs_packets(&self) -> bool {
         !self.gates.is_empty() || !self.captures.is_empty()
+    }
+
+    pub fn has_filters(&self, direction: Direction) -> bool {
+        self.gates.iter().any(|gates| gates.guards.filters[direction].exists())
     }
 
     pub fn has_names(&self) -> bool {
@@ -59,13 +75,21 @@ pub struct Watch {
     pub store: Store,
     guards: FxHashMap<VifId, Guards>,
     chains: RefCell<FxHashMap<VifId, Rc<Chain>>>,
-    /// There are no guards and no captures.
+    /// There are no guards, no captures and no plug-ins that take packets.
     idle: bool,
     pub resolution: Resolution,
     resolution_at: Span,
 }
 
 impl Watch {
+    pub fn is_idle(&self) -> bool {
+        self.idle
+    }
+
+    pub fn viflets(&self) -> impl Iterator<Item = (VifId, Plugin)> {
+        self.guards.iter().map(|(vif, guards)| (*vif, guards.viflet)).filter(|(_, viflet)| viflet.exists())
+    }
+
     pub fn new(store: Store) -> Watch {
         let (guards, chains, resolution, resolution_at) = Default::default();
         Watch { store, guards, chains, idle: true, resolution, resolution_at }
@@ -98,10 +122,17 @@ impl Worker {
             let mut chain = Chain::default();
             for above in self.tree[Direction::Up].ancestry(vif) {
                 chain.captures.extend(self.captures_of(above));
-                if let Some(guards) = self.watch.guards.get(&above) {
-                    chain.lists.extend(guards.has_lists().then(|| (above, self.watch.store.lists(guards))));
-                    chain.gates.extend(guards.has_gates().then_some((above, *guards)));
-                }
+                let (guards, stops) =
+                    (self.watch.guards.get(&above).copied().unwrap_or_default(), self.plugins.stops(above));
+                chain.lists.extend(guards.has_lists().then(|| (above, self.watch.store.lists(&guards))));
+                chain.reads_frames |= guards.has_programs()
+                    || stops.iter().any(|(_, filter)| filter.length != 0)
+                    || !chain.captures.is_empty();
+                chain.gates.extend((guards.has_gates() || !stops.is_empty()).then_some(Gates {
+                    vif: above,
+                    guards,
+                    stops,
+                }));
             }
             if chain.needs_packets() {
                 chain.path = self.spell(vif);
@@ -139,6 +170,6 @@ impl Worker {
     /// After any change to the tree, its guards or the outlets.
     pub(super) fn forget_chains(&mut self) {
         self.watch.chains.get_mut().clear();
-        self.watch.idle = self.watch.guards.is_empty() && self.outlets.is_empty();
+        self.watch.idle = self.watch.guards.is_empty() && self.outlets.is_empty() && !self.plugins.has_stops();
     }
 }

@@ -50,7 +50,7 @@ pub struct NetworkError {
 impl Inbox {
     /// Reads up to `most` messages and returns how many came.
     pub fn receive(&mut self, socket: Fd, most: usize, flags: i32) -> Result<usize> {
-        if self.slots.len() < most {
+        if self.slots.len() < most || self.data.len() < most * SLOT {
             let part = libc::iovec { iov_base: std::ptr::null_mut(), iov_len: SLOT };
             self.data = vec![0; most * SLOT];
             self.slots = vec![Slot { part, peer: RawAddress::default(), control: Control([0; 256]) }; most];
@@ -73,7 +73,17 @@ impl Inbox {
     }
 
     pub fn data(&self, index: usize) -> &[u8] {
-        &self.data[index * SLOT..][..SLOT.min(self.headers[index].msg_len as usize)]
+        &self.data[self.range(index)]
+    }
+
+    /// Where a message lies in the arena.
+    pub fn range(&self, index: usize) -> std::ops::Range<usize> {
+        index * SLOT..index * SLOT + SLOT.min(self.headers[index].msg_len as usize)
+    }
+
+    /// The buffers of all messages, to be lent and put back.
+    pub fn arena(&mut self) -> &mut Vec<u8> {
+        &mut self.data
     }
 
     pub fn message(&self, index: usize) -> Received<'_> {

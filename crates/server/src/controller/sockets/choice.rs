@@ -32,7 +32,9 @@ impl Controller {
                 (any(|shape| shape.rate != 0 || shape.background != 0), "a rate"),
                 (any(|shape| shape.needs_packets()), "an impairment"),
                 (guards.diversion.exists(), "a diversion"),
-                (guards.has_gates(), "a filter"),
+                (guards.has_programs(), "a filter"),
+                (guards.viflet.exists(), "a viflet"),
+                (self.served_vifs().any(|served| served == vif), "a service"),
                 (
                     self.captures().any(|subject| subject.vif() == vif && [0, serial].contains(&subject.guest)),
                     "a capture",
