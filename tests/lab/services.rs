@@ -3,13 +3,22 @@
 use serde_json::{Value, json};
 
 use crate::rates::Ceiling;
-use crate::scene::{Scene, eventually, in_both_families};
+use crate::scene::{Peer, Scene, eventually, in_both_families};
 
 impl Scene {
     /// The first service that is listed.
     #[track_caller]
     fn service(&self) -> Value {
         self.listed("service ls", "services").remove(0)
+    }
+}
+
+impl Peer {
+    /// The reset may come before `connect` has returned.
+    #[track_caller]
+    fn is_reset_at(&mut self, place: &str) {
+        let answer = self.ask(&format!("connect {place}"));
+        assert_eq!(if answer == "ok" { self.ask("recv") } else { answer }, "ECONNRESET");
     }
 }
 
@@ -65,8 +74,7 @@ fn the_forwarder_keeps_bytes_half_closes_and_resets_and_waits_for_a_slow_reader(
     scene.modules("forward");
     scene.host("weir service add f forward.wasm:to=$REMOTE:7001,max-packets=64 --tcp 7000").runs_silently();
     let (mut client, mut server) = (scene.far_peer(), scene.far_peer());
-    client.does("connect $HOST 7000");
-    client.answers("recv", "ECONNRESET");
+    client.is_reset_at("$HOST 7000");
     server.does("listen $REMOTE 7001");
     client.does("connect $HOST 7000");
     server.answers("accept", "$HOST");
@@ -144,8 +152,7 @@ fn a_service_keeps_to_the_lists_and_filters_above_it() {
         client.does("send go");
         client.is_echoed();
         assert_eq!(scene.service()["refused"], round + 1);
-        caller.does("connect $HOST 7000");
-        caller.answers("recv", "ECONNRESET");
+        caller.is_reset_at("$HOST 7000");
     }
     target.hears_nothing();
     scene.host("weir vif set / --filter none").runs_silently();

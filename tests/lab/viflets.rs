@@ -99,8 +99,8 @@ fn a_stream_stays_whole_while_viflets_come_and_go_and_workers_die() {
     let scene = Scene::new();
     scene.modules("queue-c drr");
     let mut guest = scene.guest_with("--name g --rate 40mbit");
-    let (mut server, mut havoc) = (scene.server_on(7000, &mut guest), scene.havoc());
-    server.begins("echo");
+    let (_echoes, mut havoc) = (scene.echoes(&["$REMOTE 7000"]), scene.havoc());
+    guest.reaches("$REMOTE 7000");
     guest.begins("pour_and_drain 8000000");
     for module in ["queue-c.wasm", "drr.wasm", "none", "drr.wasm", "queue-c.wasm:limit=50"] {
         scene.host(&format!("weir vif set g:/ --viflet {module}")).runs_silently();
@@ -114,22 +114,24 @@ fn a_stream_stays_whole_while_viflets_come_and_go_and_workers_die() {
 fn a_priority_viflet_decides_who_gets_the_rate_each_way() {
     let scene = Scene::new();
     scene.modules("priority");
-    let (mut far, sent) = (scene.far_peer(), |port| scene.flow_to(port));
-    far.does("echo_service $REMOTE 7000");
-    far.does("echo_service $REMOTE 7001");
-    scene.host("weir vif add /a --rate 8mbit --viflet priority.wasm:port=7001,limit=64").runs_silently();
-    let [mut bulk, mut urgent] = [(); 2].map(|()| scene.guest_with("--vif /a"));
-    bulk.reaches("$REMOTE 7000");
-    urgent.reaches("$REMOTE 7001");
-    bulk.begins("pour_and_drain 50000000");
-    eventually("the bulk stream flows", || sent(7000)["down_bytes"].as_u64() > Some(300_000));
-    let (before, ceiling) = (sent(7000)["up_bytes"].as_u64().unwrap(), Ceiling::from_now(8));
-    urgent.does("pour 2000000");
-    eventually("the urgent stream is through", || sent(7001)["up_bytes"].as_u64() >= Some(2_000_000));
-    // With equal shares it would have had as much.
-    let meanwhile = sent(7000)["up_bytes"].as_u64().unwrap() - before;
-    assert!(meanwhile < 1_000_000, "the bulk stream sent {meanwhile} bytes meanwhile");
-    ceiling.admits(2_000_000);
+    scene.host("weir vif add /a --rate 8mbit --viflet priority.wasm:port=7001,port=7003,limit=64").runs_silently();
+    for (port, way) in [(7000, "up_bytes"), (7002, "down_bytes")] {
+        let [mut bulk, mut urgent] = [port, port + 1].map(|port| {
+            let mut guest = scene.guest_with("--vif /a");
+            let server = scene.server_on(port, &mut guest);
+            if way == "up_bytes" { [guest, server] } else { [server, guest] }
+        });
+        let moved = || scene.flow_to(port)[way].as_u64().unwrap();
+        bulk[1].begins("drain");
+        bulk[0].begins("pour 50000000");
+        eventually("the bulk stream flows", || moved() > 600_000);
+        let (before, ceiling, [sender, reader]) = (moved(), Ceiling::from_now(8), &mut urgent);
+        sender.pours_into(reader, 2_000_000);
+        ceiling.admits(2_000_000);
+        // With equal shares it would have had as much.
+        assert!(moved() - before < 1_000_000, "the bulk stream moved {} bytes meanwhile", moved() - before);
+        scene.host("weir flows kill /a").run();
+    }
 }
 
 #[test]

@@ -32,7 +32,7 @@ const THREAD: i32 = libc::CLONE_VM
     | libc::CLONE_CHILD_CLEARTID;
 
 pub const WORKER: Needs = Needs {
-    calls: &[FOR_FRAMES, FOR_SOCKETS, FOR_THREADS],
+    calls: &[FOR_FRAMES, FOR_SOCKETS, FOR_PLUGINS],
     restricted: &[
         (libc::SYS_socket, 0, &[libc::AF_INET, libc::AF_INET6]),
         (libc::SYS_mmap, 2, NO_CODE),
@@ -55,13 +55,23 @@ pub const PUMP: Needs = Needs {
 
 /// It runs the code that it has made, for a plug-in's trial.
 pub const COMPILER: Needs = Needs {
-    calls: &[FOR_FRAMES, &[libc::SYS_futex, libc::SYS_getrandom, libc::SYS_mmap, libc::SYS_mprotect]],
+    calls: &[
+        FOR_FRAMES,
+        &[libc::SYS_futex, libc::SYS_getrandom, libc::SYS_mmap, libc::SYS_mprotect, libc::SYS_sigaltstack],
+    ],
     restricted: &[],
     capabilities: CapabilitySet::empty(),
 };
 
-const FOR_THREADS: &[libc::c_long] =
-    &[libc::SYS_futex, libc::SYS_gettid, libc::SYS_rseq, libc::SYS_rt_sigprocmask, libc::SYS_set_robust_list];
+/// For services' threads. Wasmtime also gives each thread a signal stack, though we have no handlers.
+const FOR_PLUGINS: &[libc::c_long] = &[
+    libc::SYS_futex,
+    libc::SYS_gettid,
+    libc::SYS_rseq,
+    libc::SYS_rt_sigprocmask,
+    libc::SYS_set_robust_list,
+    libc::SYS_sigaltstack,
+];
 
 const FOR_FRAMES: &[libc::c_long] = &[
     libc::SYS_brk,
