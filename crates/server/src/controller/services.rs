@@ -37,7 +37,10 @@ impl Controller {
             _ if !matches!(caller, Caller::Owner(_)) && (!takes_packets || service.realtime.is_some() || service.cpu.is_some()) => {
                 Err("permission denied: only the server's owner may give a service a port, real time or a processor; use --packets".into())
             }
-            _ if service.realtime.is_some_and(|priority| !(1..=HIGHEST_PRIORITY).contains(&priority)) => {
+            _ if self.catalog.terms(vif).maker != 0 && (service.realtime.is_some() || service.cpu.is_some()) => {
+ Err(format!("{} goes when its guest does; give a service with --realtime or --cpu another VIF", self.spell(vif)))
+}
+_ if service.realtime.is_some_and(|priority| !(1..=HIGHEST_PRIORITY).contains(&priority)) => {
                 Err(format!("a real-time priority goes from 1 to {HIGHEST_PRIORITY}"))
             }
             Some(other) => Err(format!("all services share one worker, which {} has pinned; give the same --cpu, or none", other.name)),
