@@ -209,6 +209,9 @@ mod tests {
     fn version_4_keeps_its_layout() {
         let rows =
             [size_of::<PluginRecord>(), size_of::<crate::guards::Guards>(), size_of::<crate::plugins::ServiceTerms>()];
-        assert_eq!((VERSION, rows, size_of::<State>(), size_of::<Policies>()), (4, [0, 0, 0], 0, 0));
+        assert_eq!(
+            (VERSION, rows, size_of::<State>(), size_of::<Policies>()),
+            (4, [6352, 120, 48], 171_408_392, 138_769_008)
+        );
     }
 }
