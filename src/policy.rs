@@ -154,7 +154,10 @@ impl PolicyFlags {
             Direction::Down if self.up.is_none() => Ok(Policy { up: Way::default(), ..self.policy()? }),
             _ => Err("--dir leaves out the direction that --up or --down is for; drop one of them".into()),
         }?;
-        if let Some(viflet) = policy.viflet.as_mut().filter(|viflet| !viflet.module.is_empty()) {
+        if let Some(viflet) = &mut policy.viflet {
+            if viflet.module.is_empty() {
+                return Err("a VIF has one viflet for both directions; remove it without --dir".into());
+            }
             viflet.settings.push(("dir".into(), ["up", "down"][direction as usize].into()));
         }
         Ok(policy)

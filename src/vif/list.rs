@@ -69,7 +69,9 @@ fn policy(vif: &Vif) -> String {
     shown.extend(
         vif.divert.iter().map(|text| if text.is_empty() { "divert=all".into() } else { format!("divert='{text}'") }),
     );
-    shown.extend(vif.viflet.iter().map(|name| format!("viflet={name}")));
+    shown.extend(
+        vif.viflet.iter().map(|name| format!("viflet={name}{}", if vif.viflet_failed { "(failed)" } else { "" })),
+    );
     shown.extend((vif.captures > 0).then(|| format!("captures={}", vif.captures)));
     shown.extend((vif.flow_path != FlowPath::Inherit).then(|| format!("path={}", vif.flow_path.word())));
     shown.join(" ")

@@ -109,3 +109,12 @@ fn requests_are_answered_while_a_module_compiles_and_a_dead_compiler_is_an_error
     assert!(loader.answer().contains("queue-java.wasm ended the compiler"));
     assert_eq!(scene.vif("/a")["viflet"], json!(null));
 }
+
+#[test]
+fn a_thread_that_swarms_the_loop_is_removed() {
+    let scene = Scene::new();
+    scene.modules("wayward");
+    scene.host("weir service add s wayward.wasm:does=swarm,max-packets=64 --udp 7000").runs_silently();
+    scene.host("printf go >/dev/udp/$HOST/7000").run();
+    eventually("it fails", || scene.host("weir service ls").run().contains("than max-packets=64 allows"));
+}

@@ -114,7 +114,14 @@ fn a_service_keeps_to_the_rates_and_blocks_above_it() {
     ceiling.admits(1_000_000);
     assert!(["up", "down"].iter().all(|way| scene.vif("/a")[way]["bytes"].as_u64() > Some(1_000_000)));
 
-    scene.host("weir vif set /a --rate none --up 400kbit").runs_silently();
+    scene.modules("queue-c");
+    scene.host("weir vif set /a --viflet queue-c.wasm").runs_silently();
+    let ceiling = Ceiling::from_now(8);
+    client.reaches("$HOST 7000");
+    client.answers("pour_and_drain 3000000", "3000000 bytes, EOF");
+    ceiling.admits(3_000_000);
+
+    scene.host("weir vif set /a --viflet none --rate none --up 400kbit").runs_silently();
     client.datagram_gets("$HOST 7000", "hello");
     crate::paths::takes_at_least(700, || {
         client.does("send_numbered 40 1000");

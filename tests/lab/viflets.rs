@@ -89,9 +89,27 @@ fn loading_replacing_and_removing_lose_nothing_that_is_held() {
         guest.does("send_numbered 5 1000");
         echo.gets_numbers((0..=round).flat_map(|_| (0..60).chain(0..5)));
         assert!(start.elapsed().as_millis() > 1000, "they left faster than the rate");
+        if round == 0 {
+            assert_eq!((&scene.viflet()["received"], &scene.viflet()["sent"]), (&json!(5), &json!(5)));
+        }
     }
     assert_eq!(scene.vif("g:/")["up"]["drops"], 0);
     assert_eq!(scene.listed("viflet ls", "viflets"), [] as [Value; 0]);
+}
+
+#[test]
+fn removing_a_viflet_gains_nothing_on_the_rate() {
+    let scene = Scene::new();
+    scene.modules("queue-c");
+    let mut guest = scene.guest_with("--name g --rate 8mbit");
+    let (mut server, ceiling) = (scene.server_on(7000, &mut guest), Ceiling::from_now(8));
+    server.begins("pour_and_close 4000000");
+    guest.begins("drain");
+    for _ in 0..8 {
+        scene.host("weir vif set g:/ --viflet queue-c.wasm; sleep 0.4; weir vif set g:/ --viflet none").runs_silently();
+    }
+    guest.ends_with("4000000 bytes, EOF");
+    ceiling.admits(4_000_000);
 }
 
 #[test]
@@ -185,6 +203,7 @@ fn a_forged_source_goes_nowhere() {
         server.does("reply after");
         guest.answers("recv", "after");
         assert_eq!(scene.viflet()["refused"], 2);
+        scene.assert_logged("was refused a packet with another's addresses");
         let mut stream = scene.server_on(7001, &mut guest);
         guest.does("send go");
         eventually("the segment is refused", || scene.viflet()["refused"].as_u64() > Some(2));
@@ -213,7 +232,7 @@ fn what_a_guests_viflet_emits_meets_the_lists_filters_and_matches_above() {
         if arrives { target.answers("recvfrom", "go from $HOST") } else { target.hears_nothing() }
     }
     // The answer is "no", which the filter above forbids.
-    guest.does("sh weir vif set mine --viflet wayward.wasm:does=answer,dir=up");
+    guest.does("sh weir vif set mine --viflet wayward.wasm:does=answer,dir=up 2>/dev/null");
     guest.does("send go");
     witness.answers("recvfrom", "go from $HOST");
     witness.does("reply after");
@@ -314,6 +333,11 @@ fn a_bad_module_is_refused_and_the_old_one_stays() {
     }
     assert_eq!((&scene.vif("/a")["viflet"], &scene.vif("/a")["up"]["rate"]), (&json!("queue-c.wasm"), &json!(null)));
     assert_refused(&scene.host("weir run --viflet cut.wasm -- echo ran").outcome(), "not a valid");
+    scene.host("weir vif set /a --dir up --viflet none").fails_with("remove it without --dir");
+    crate::scene::assert_one_message(
+        &scene.host("weir vif set /a --dir up --viflet queue-c.wasm").outcome(),
+        "no longer sees the other direction",
+    );
     let warned = scene.host("weir vif set /a --viflet queue-c.wasm:limt=5").outcome();
     crate::scene::assert_one_message(&warned, "did not read limt=5");
 }
@@ -325,4 +349,27 @@ fn a_viflet_takes_connections_off_the_socket_path() {
     let mut guest = scene.guest_with("--path sockets --viflet queue-c.wasm");
     let _server = scene.server_on(7000, &mut guest);
     assert_eq!((&scene.flow_to(7000)["path"], scene.viflet()["received"].as_u64() > Some(3)), (&json!("frames"), true));
+}
+
+#[test]
+fn what_a_viflet_held_goes_on_from_its_place_and_never_to_a_strangers_vif() {
+    let scene = Scene::new();
+    scene.modules("wayward queue-c");
+    scene
+        .host("weir vif add /p; weir vif add /p/c --viflet queue-c.wasm:dir=up; weir vif add /p/c/t --match tcp")
+        .runs_silently();
+    let mut guest = scene.guest_with("--vif /p/c");
+    let mut stream = scene.server_on(7000, &mut guest);
+    scene.host("weir vif set /p --viflet wayward.wasm:does=hoard,dir=up").runs_silently();
+    guest.does("send go");
+    let mut server = scene.datagram_peer(7001, &mut guest);
+    guest.does("send_numbered 10 100");
+    eventually("all are held", || scene.viflet()["held"].as_u64() > Some(10));
+    scene.host("weir vif rm /p/c/t; weir vif add /other --viflet queue-c.wasm").runs_silently();
+    let received = |path: &str| scene.listed(&format!("viflet ls {path}"), "viflets")[0]["received"].as_u64().unwrap();
+    let before = received("/p/c");
+    scene.host("weir vif set /p --viflet none").runs_silently();
+    server.gets_numbers(0..10);
+    stream.answers("recv", "go");
+    assert!(received("/p/c") < before + 10 && received("/other") == 0);
 }

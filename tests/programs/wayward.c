@@ -96,7 +96,7 @@ WEIR_EXPORT(receive) void receive(weir_packet packet, weir_connection connection
     weir_count(seen, 1);
     (void)connection;
     if (says_go(packet, &info)) {
-        if (does("ponder") && weir_defer(packet)) return;
+        if ((does("ponder") || does("swarm")) && weir_defer(packet)) return;
         if (does("redirect")) return weir_send_to(packet, &other);
         misbehave(packet);
     }
@@ -105,6 +105,10 @@ WEIR_EXPORT(receive) void receive(weir_packet packet, weir_connection connection
 
 // "go!" never ends.
 WEIR_EXPORT(work) void work(weir_packet packet) {
+    if (does("swarm")) {
+        for (int copies = 0; copies < 200; copies++) weir_defer(weir_copy(packet));
+        return;
+    }
     char mark = 0;
     weir_read(packet, 2, &mark, 1);
     do spin(20000000);
@@ -115,6 +119,11 @@ WEIR_EXPORT(work) void work(weir_packet packet) {
 
 WEIR_EXPORT(resume) void resume(weir_packet packet, weir_connection connection) {
     (void)connection;
+    if (does("swarm")) {
+        spin(20000);
+        if (!weir_defer(packet)) weir_drop(packet);
+        return;
+    }
     weir_write(packet, 0, "GO", 2);
     weir_send(packet);
 }

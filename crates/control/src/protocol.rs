@@ -347,6 +347,8 @@ pub struct Vif {
     /// The name of its viflet's module.
     #[serde(default)]
     pub viflet: Option<String>,
+    #[serde(default)]
+    pub viflet_failed: bool,
     /// The VIF's own choice.
     #[serde(default)]
     pub flow_path: FlowPath,

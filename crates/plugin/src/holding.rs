@@ -26,7 +26,7 @@ pub struct Holding<O> {
 }
 
 fn not_held(number: u32) -> wasmtime::Error {
-    format_err!("used packet {number}, which it does not hold")
+    format_err!("used packet {number}, which it does not hold: it has given that up, or never had it")
 }
 
 impl<O> Holding<O> {
@@ -63,8 +63,11 @@ impl<O> Holding<O> {
     /// After a call, and after each packet that is made or enlarged.
     #[inline]
     pub fn check(&self) -> Result<()> {
-        if self.count() > self.most || self.bytes > self.most_bytes() {
-            bail!("held {} packets of {} bytes together, past max-packets={}", self.count(), self.bytes, self.most);
+        if self.count() > self.most {
+            bail!("held {} packets, past max-packets={}", self.count(), self.most);
+        }
+        if self.bytes > self.most_bytes() {
+            bail!("held {} KiB of packets, past 8 KiB for each of max-packets={}", self.bytes >> 10, self.most);
         }
         Ok(())
     }

@@ -60,6 +60,8 @@ pub struct Host<O> {
     pub starting: bool,
     /// What calls to us may still cost, in the call at hand.
     pub allowance: u64,
+    /// Packets that the worker must carry only because of the plug-in, since the last charge.
+    pub caused: u64,
     pub holding: Holding<O>,
     pub arena: Vec<u8>,
     pub timers: [u64; TIMERS],
@@ -104,6 +106,7 @@ impl<O: Origin> Host<O> {
             now,
             starting: true,
             allowance: 0,
+            caused: 0,
             arena: Vec::new(),
             timers: [0; TIMERS],
             report: Report::default(),
@@ -189,7 +192,11 @@ impl<O: Origin> Host<O> {
         ensure!(self.starting, "made a classifier after its start");
         ensure!(self.classifiers.len() < MOST_CLASSIFIERS, "made more than {MOST_CLASSIFIERS} classifiers");
         let words = text(memory, start, size, 1024)?;
-        let test: Match = words.parse().map_err(|cause| format_err!("cannot classify by {words:?}: {cause}"))?;
+        let test: Match = words.parse().map_err(|_| {
+            format_err!(
+                "cannot classify by {words:?}; write it like 'tcp dst port 443' or 'udp and not net 10.0.0.0/8'"
+            )
+        })?;
         ensure!(
             !test.needs_name() && !test.needs_interface(),
             "cannot classify by {words:?}: a packet has no name or interface; use an address"
@@ -314,6 +321,7 @@ impl<O: Origin> Host<O> {
         let mut packet = Packet { made: true, ..Packet::new(bytes, origin, direction, self.now) };
         if self.terms.kind.has_headers() {
             packet.stake_claim();
+            self.caused += 1;
         }
         Ok(self.holding.put(packet))
     }

@@ -16,6 +16,8 @@ const LONGEST_START: u64 = 100 * MILLISECOND;
 const TURN: u64 = 1_000_000;
 /// Packets that wait for a plug-in that is slow or rests. More are dropped.
 const MOST_ARRIVALS: usize = 4096;
+/// About what it takes the worker to carry a packet, in nanoseconds.
+const CARRIAGE: u64 = 1000;
 
 /// What a plug-in is, and how it is set up.
 #[derive(Clone)]
@@ -50,7 +52,7 @@ pub(crate) struct Exports {
 /// The store, and what has been used of it since the last charge.
 pub(crate) struct Core<O: 'static> {
     pub store: Store<Host<O>>,
-    /// For one call, and that limit's key.
+    /// For one call, and the words before that limit.
     pub fuel: (u64, &'static str),
     instructions: u64,
     calls: u64,
@@ -81,7 +83,7 @@ impl<O: Origin> Core<O> {
     }
 
     pub fn is_spent(&self) -> bool {
-        self.instructions > TURN
+        self.instructions + self.store.data().caused * CARRIAGE > TURN
     }
 
     #[cold]
@@ -91,7 +93,8 @@ impl<O: Origin> Core<O> {
             frame.map_or(String::new(), |name| format!(" in {}", printable(&name[..name.floor_char_boundary(60)])));
         match error.downcast_ref::<Trap>() {
             Some(Trap::OutOfFuel) => {
-                format!("ran too long{place}, past {}={}", self.fuel.1, limits::show_time(self.fuel.0))
+                let sequel = if self.store.data().starting { " that a start may take" } else { "" };
+                format!("ran too long{place}, past {}{}{sequel}", self.fuel.1, limits::show_time(self.fuel.0))
             }
             Some(Trap::StackOverflow) => format!("used up its stack of {} KiB{place}", STACK >> 10),
             Some(trap) => format!("trapped{place}: {}", trap.to_string().trim_start_matches("wasm trap: ")),
@@ -114,6 +117,7 @@ pub struct Machine<O: 'static> {
     pub(crate) exports: Exports,
     budget: Budget,
     count: u64,
+    misfit: Option<String>,
 }
 
 fn check_interface(module: &Module) -> Result<(), Failure> {
@@ -134,12 +138,24 @@ fn check_interface(module: &Module) -> Result<(), Failure> {
     }
 }
 
+/// A module that can call only another kind's functions was most likely written for that.
+fn misfit(module: &Module, kind: Kind) -> Option<String> {
+    let has = |name| module.imports().any(|import| (import.module(), import.name()) == (imports::MODULE, name));
+    let (other, function) = match (has("send_to"), has("connect")) {
+        (true, false) => (Kind::Udp, "send_to"),
+        (false, true) => (Kind::Tcp, "connect"),
+        _ => return None,
+    };
+    (![other, Kind::Viflet].contains(&kind))
+        .then(|| format!("imports {function}, and will fail if it calls that: it seems to be {}", other.noun()))
+}
+
 impl<O: Origin> Machine<O> {
     /// Makes an instance, and runs its start.
     pub fn new(code: &Code, terms: Terms, now: u64) -> Result<Machine<O>, Failure> {
         let (module, kind, limits) = (&code.0, terms.kind, terms.limits);
         check_interface(module)?;
-        let fuel = ((10 * limits.call).min(LONGEST_START), "the time for a start, which is 10 x max-call");
+        let fuel = ((10 * limits.call).min(LONGEST_START), "the ");
         let mut core =
             Core { store: Store::new(module.engine(), Host::new(terms, now)), fuel, instructions: 0, calls: 0 };
         core.store.limiter(|host| host);
@@ -172,18 +188,21 @@ impl<O: Origin> Machine<O> {
         if let Some(start) = core.export::<(), ()>(instance, "start")? {
             core.call(&start, ())?;
         }
-        (core.host().starting, core.fuel, core.instructions, core.calls) = (false, (limits.call, "max-call"), 0, 0);
-        Ok(Machine { core, exports, budget: Budget::new(now, limits.cpu), count: 0 })
+        (core.host().starting, core.fuel, core.instructions, core.calls) = (false, (limits.call, "max-call="), 0, 0);
+        Ok(Machine { core, exports, budget: Budget::new(now, limits.cpu), count: 0, misfit: misfit(module, kind) })
     }
 
     pub(crate) fn host(&self) -> &Host<O> {
         self.core.store.data()
     }
 
-    /// About the settings that its start did not ask for.
+    /// About the settings that its start did not ask for, and about its kind.
     pub fn warnings(&self) -> Vec<String> {
         let unread = self.host().terms.settings.iter().zip(&self.host().asked).filter(|(_, asked)| !**asked);
-        unread.map(|((key, value), _)| printable(&format!("did not read {key}={value}; check its spelling"))).collect()
+        unread
+            .map(|((key, value), _)| printable(&format!("did not read {key}={value}; check its spelling")))
+            .chain(self.misfit.clone())
+            .collect()
     }
 
     /// Has a packet wait for the next turn. `connection` is zero but for TCP services.
@@ -236,7 +255,8 @@ impl<O: Origin> Machine<O> {
     /// Ends a turn that took this long.
     pub fn charge(&mut self, now: u64, spent: u64) -> Result<(), Failure> {
         self.core.instructions = 0;
-        self.budget.charge(now, spent, std::mem::take(&mut self.core.calls))
+        let caused = std::mem::take(&mut self.core.host().caused);
+        self.budget.charge(now, spent + caused * CARRIAGE, std::mem::take(&mut self.core.calls) + caused)
     }
 
     /// The caller empties it, but leaves the counters' names.

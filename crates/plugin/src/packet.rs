@@ -78,6 +78,14 @@ impl Bytes {
         }
     }
 
+    /// About what it takes up, with its packet.
+    pub(crate) fn room(&self) -> usize {
+        match self {
+            Bytes::Own(buffer) => buffer.all.capacity() + 128,
+            Bytes::Lent(range) => range.len() + 128,
+        }
+    }
+
     /// For one that is to be changed, or is to outlast the arena.
     pub fn keep(&mut self, arena: &[u8]) -> &mut Buffer {
         match self {
@@ -108,6 +116,8 @@ pub struct Packet<O> {
     pub arrived: u64,
     /// The plug-in has created it.
     pub made: bool,
+    /// It leaves without the plug-in of the moment having had it.
+    pub left_over: bool,
     /// Its place among those that came.
     pub(crate) order: u64,
     /// For an IP packet that was changed or created: the ends that it is entitled to.
@@ -127,7 +137,7 @@ pub enum Vetted {
 impl<O> Packet<O> {
     #[inline]
     pub fn new(bytes: Bytes, origin: O, direction: Direction, arrived: u64) -> Packet<O> {
-        Packet { bytes, origin, direction, arrived, made: false, order: 0, claim: None }
+        Packet { bytes, origin, direction, arrived, made: false, left_over: false, order: 0, claim: None }
     }
 
     /// Before the first change to an IP packet.

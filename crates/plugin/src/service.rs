@@ -67,6 +67,8 @@ pub struct Desk<O> {
     pub has_thread: bool,
     pub is_thread: bool,
     deferred: usize,
+    /// What the packets take that wait for `resume`.
+    resumed: usize,
 }
 
 impl<O> Desk<O> {
@@ -92,14 +94,16 @@ impl<O: Origin> Host<O> {
     /// What it costs the worker afterwards is charged here.
     fn act(&mut self, action: Action<O>, cost: usize) -> Result<()> {
         if let Action::Send(packet, _) | Action::Defer(packet) = &action {
-            self.desk.bytes += packet.bytes.size() + 256;
+            self.desk.bytes += packet.bytes.room();
         }
         self.desk.actions.push(action);
-        let most = self.terms.limits.packets;
-        ensure!(
-            self.desk.bytes <= 2 * self.holding.most_bytes() + (16 << 20),
-            "sent too much at once for max-packets={most}"
-        );
+        // Several of a thread's outcomes can wait for the loop.
+        let most = if self.desk.is_thread {
+            self.holding.most_bytes() / 4 + (1 << 20)
+        } else {
+            self.holding.most_bytes() + (16 << 20)
+        };
+        ensure!(self.desk.bytes <= most, "sent more at once than max-packets={} allows", self.terms.limits.packets);
         self.spend(cost)
     }
 
@@ -156,8 +160,17 @@ impl<O: Origin> Host<O> {
     pub fn abort(&mut self, connection: u32) -> Result<()> {
         self.must_have("abort", connection)?;
         self.desk.connections[connection as usize] = false;
-        self.desk.arrivals.retain(|arrival| arrival.connection() != connection);
-        self.act(Action::Abort(connection), 2000)
+        let Desk { arrivals, resumed, .. } = &mut self.desk;
+        arrivals.retain(|arrival| {
+            if let Arrival::Resumed(packet, of) = arrival
+                && *of == connection
+            {
+                *resumed -= packet.bytes.room();
+            }
+            arrival.connection() != connection
+        });
+        let cost = 2000 + 5 * arrivals.len();
+        self.act(Action::Abort(connection), cost)
     }
 
     pub fn defer(&mut self, packet: u32) -> Result<u32> {
@@ -179,19 +192,30 @@ impl<O: Origin> Machine<O> {
         self.core.host().desk.open().inspect(|&connection| self.tell(connection, Event::Accepted))
     }
 
+    /// Unless the service has aborted the connection.
     pub fn tell(&mut self, connection: u32, event: Event) {
-        self.core.host().desk.arrivals.push_back(Arrival::Event(event, connection));
+        let desk = &mut self.core.host().desk;
+        if desk.has(connection) {
+            desk.arrivals.push_back(Arrival::Event(event, connection));
+        }
     }
 
     /// For a packet that its thread has deferred back.
-    pub fn resume(&mut self, packet: Packet<O>, connection: u32) {
-        self.core.host().desk.arrivals.push_back(Arrival::Resumed(packet, connection));
+    pub fn resume(&mut self, packet: Packet<O>, connection: u32) -> Result<(), Failure> {
+        let (most, host) = (self.most_bytes(), self.core.host());
+        host.desk.resumed += packet.bytes.room();
+        host.desk.arrivals.push_back(Arrival::Resumed(packet, connection));
+        if host.desk.resumed > most {
+            return Err(format!("deferred more to resume than max-packets={} allows", host.terms.limits.packets));
+        }
+        Ok(())
     }
 
-    /// Its thread is done with one packet.
-    pub fn finished_work(&mut self) {
-        let deferred = &mut self.core.host().desk.deferred;
-        *deferred = deferred.saturating_sub(1);
+    /// Its thread is done with one packet, and has left so many actions to the loop.
+    pub fn finished_work(&mut self, actions: usize) {
+        let host = self.core.host();
+        host.desk.deferred = host.desk.deferred.saturating_sub(1);
+        host.caused += actions as u64;
     }
 
     pub fn has_thread(&self) -> bool {
@@ -234,6 +258,7 @@ impl<O: Origin> Machine<O> {
             let (function, packet, connection) = match arrival {
                 Arrival::Packet(packet, connection) => (&exports.take, packet, connection),
                 Arrival::Resumed(packet, connection) => {
+                    core.host().desk.resumed -= packet.bytes.room();
                     let resume =
                         exports.resume.as_ref().ok_or("deferred a packet in work, but does not export resume")?;
                     (resume, packet, connection)

@@ -9,7 +9,10 @@ use crate::service::Action;
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel};
+use std::sync::mpsc::{Receiver, Sender, TryRecvError, channel, sync_channel};
+
+/// With more waiting for the loop, the thread waits too.
+const MOST_OUTCOMES: usize = 8;
 
 /// What came of one packet.
 pub struct Outcome<O> {
@@ -34,7 +37,7 @@ fn start<O: Origin>(code: &Code, terms: Terms, now: u64) -> Result<Machine<O>, F
     machine.take_actions(&mut Vec::new());
     take_report(&mut machine);
     machine.core.host().desk.forget_connections();
-    (machine.core.host().desk.is_thread, machine.core.fuel) = (true, (work, "max-work"));
+    (machine.core.host().desk.is_thread, machine.core.fuel) = (true, (work, "max-work="));
     Ok(machine)
 }
 
@@ -47,7 +50,7 @@ fn take_report<O: Origin>(machine: &mut Machine<O>) -> Report<O> {
 impl<O: Origin> Thread<O> {
     /// `ring` is called after each outcome, and at the end.
     pub fn spawn(code: Arc<Code>, terms: Terms, now: u64, ring: fn()) -> Result<Thread<O>, Failure> {
-        let ((jobs, waiting), (done, outcomes)) = (channel::<(u64, Packet<O>)>(), channel());
+        let ((jobs, waiting), (done, outcomes)) = (channel::<(u64, Packet<O>)>(), sync_channel(MOST_OUTCOMES));
         let stopping = Arc::new(AtomicBool::new(false));
         let stopped = stopping.clone();
         let body = move || {

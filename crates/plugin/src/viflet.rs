@@ -5,7 +5,7 @@ use crate::machine::Machine;
 use crate::packet::{Origin, Packet};
 use crate::service::Arrival;
 use netweir_control::limits::show_time;
-use netweir_tree::{Ceiling, Direction, MILLISECOND};
+use netweir_tree::{Ceiling, Direction, MILLISECOND, bytes_in};
 use std::collections::VecDeque;
 
 /// How much unused time is made up for: enough to cover a late wake-up, but little if there was nothing to send.
@@ -15,6 +15,8 @@ const BURST: u64 = MILLISECOND;
 const AT_ONCE: usize = 256;
 /// How many packets may join those that were left, at first.
 const SLACK: usize = 64;
+/// Half of what the queues after us hold.
+const LITTLE: u64 = 50 * MILLISECOND;
 
 #[derive(Default)]
 struct Lane<O> {
@@ -26,8 +28,10 @@ struct Lane<O> {
     /// Since when it has been asked in vain, with how many it had given up by then.
     dry: Option<(u64, u64)>,
     leftover: VecDeque<Packet<O>>,
-    /// In half packets: how long that line may be. It shrinks, so that the line ends under any load.
+    /// In half packets: how long that line may be. Once those that were left have gone, it shrinks, so that the line ends under any load.
     room: usize,
+    /// So many bytes fit the queues that come after us.
+    little: u64,
 }
 
 impl<O> Lane<O> {
@@ -52,11 +56,19 @@ impl<O: Origin> Outflow<O> {
     /// Bits per second, or zero.
     pub fn set_rate(&mut self, now: u64, direction: Direction, rate: u64) {
         self.lanes[direction].ceiling.set_rate(now, rate);
+        self.lanes[direction].little = bytes_in(LITTLE, rate);
+    }
+
+    /// For bytes of its VIF that have passed beside it.
+    pub fn owe(&self, now: u64, direction: Direction, bytes: u64) {
+        self.lanes[direction].ceiling.charge(now, bytes, CATCH_UP);
     }
 
     /// For those of a viflet that has gone. They leave before any other.
     pub fn inherit(&mut self, packets: Vec<Packet<O>>) {
-        packets.into_iter().for_each(|packet| self.lanes[packet.direction].leftover.push_back(packet));
+        for packet in packets {
+            self.lanes[packet.direction].leftover.push_back(Packet { left_over: true, ..packet });
+        }
         for lane in &mut self.lanes {
             (lane.room, lane.hopeful, lane.dry) = (2 * (lane.leftover.len() + SLACK), true, None);
         }
@@ -99,8 +111,12 @@ impl<O: Origin> Outflow<O> {
         for lane in &mut self.lanes {
             for _ in 0..AT_ONCE {
                 let Some(packet) = lane.leftover.pop_front_if(|_| lane.ceiling.paid_at() <= now) else { break };
-                lane.room = lane.room.saturating_sub(1);
-                lane.let_out(now, packet, out);
+                lane.room = lane.room.saturating_sub((!packet.left_over).into());
+                lane.let_out(now, Packet { left_over: true, ..packet }, out);
+            }
+            let mut sizes = lane.leftover.iter().map(|packet| packet.bytes.size() as u64);
+            if machine.is_none() && sizes.try_fold(lane.little, u64::checked_sub).is_some() {
+                out.extend(lane.leftover.drain(..));
             }
         }
         let Some(machine) = machine.filter(|machine| machine.rests_until() <= now) else { return Ok(()) };
@@ -157,7 +173,9 @@ impl<O: Origin> Outflow<O> {
                 "returned a packet from dequeue that goes the other way; keep a queue for each direction".into()
             );
         }
-        let packet = holding.take(number).map_err(|error| error.to_string())?;
+        let packet = holding
+            .take(number)
+            .map_err(|_| format!("returned packet {number} from dequeue, which it does not hold"))?;
         lane.let_out(now, packet, out);
         Ok(true)
     }
@@ -190,5 +208,36 @@ impl<O: Origin> Outflow<O> {
             }
         };
         self.lanes.iter().filter_map(of_lane).chain(machine.and_then(Machine::due)).min()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Buffer, Bytes};
+
+    /// Leaves so many packets of a millisecond each, and offers so many more in each millisecond. Returns how many were dropped, and when the line ended.
+    fn drain(left: u64, offered: u64) -> (usize, u64) {
+        let packet = |number| Packet::new(Bytes::Own(Buffer::copy_of(&[0; 1000], 0)), number, Direction::Up, 0);
+        let (mut outflow, mut out, mut dropped, mut next) = (Outflow::default(), Vec::new(), 0, left..);
+        outflow.set_rate(0, Direction::Up, 8_000_000);
+        outflow.inherit((0..left).map(packet).collect());
+        let end = (1..100_000).find(|&time| {
+            dropped +=
+                next.by_ref().take(offered.try_into().unwrap()).filter(|&number| !outflow.join(packet(number))).count();
+            outflow.turn(time * MILLISECOND, None, &mut out).unwrap();
+            !outflow.has_leftover(Direction::Up)
+        });
+        assert!(
+            out.is_sorted_by_key(|packet| packet.origin) && out[usize::try_from(left).unwrap() - 1].origin == left - 1
+        );
+        (dropped, end.unwrap())
+    }
+
+    #[test]
+    fn what_a_viflet_left_all_leaves_and_the_line_ends_under_any_load() {
+        assert_eq!(drain(40, 1), (0, 1));
+        assert_eq!(drain(500, 0), (0, 449));
+        assert!(drain(500, 3).1 < 2000);
     }
 }

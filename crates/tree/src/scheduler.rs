@@ -405,6 +405,22 @@ impl<'a, T> Scheduler<'a, T> {
         self.nodes[vif.index()].service[seat as usize] = after;
     }
 
+    /// Has a VIF's own rate pay for bytes that have passed ahead of it.
+    pub fn owe(&mut self, now: u64, vif: VifId, bytes: u64) {
+        if bytes != 0 {
+            self.lane(vif).ceiling.charge(now, bytes, 0);
+            self.settle(now, vif);
+        }
+    }
+
+    /// For bytes that have been charged, and that passed no viflet: they do not get its quarter more. Returns the VIFs that have one.
+    pub fn charge_past_viflets(&mut self, now: u64, vif: VifId, bytes: u64) -> Vec<VifId> {
+        let passed: Vec<_> = self.ancestry(vif).filter(|vif| self.nodes[vif.index()].has_viflet).collect();
+        passed.iter().for_each(|&vif| self.lane(vif).ceiling.charge(now, bytes / 4, self.nodes[vif.index()].credit));
+        self.settle(now, vif);
+        passed
+    }
+
     pub fn count_drops(&self, vif: VifId, packets: u64) {
         self.ancestry(vif).for_each(|vif| add(&self.lane(vif).counters.drops, packets));
     }

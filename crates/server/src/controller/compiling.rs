@@ -10,7 +10,9 @@ use netweir_control::plugins::COMPILE_SECONDS;
 use netweir_plugin::{Code, Machine};
 use netweir_sys::process::{self, Status};
 use netweir_sys::{Errno, Fd, signal};
+use netweir_tree::SECOND;
 use rustix::process::{Resource, Rlimit};
+use std::collections::HashMap;
 use std::io::Write;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -21,6 +23,8 @@ const LARGEST_IMAGE: usize = 32 << 20;
 const REMEMBERED: usize = 8;
 /// Each party has one child at most, and the owner always has room for one.
 const MOST_CHILDREN: usize = 3;
+/// A start runs in the worker's loop, so others than the owner may load only so many at once, and then one a second.
+const LOADS_AT_ONCE: u64 = 16;
 
 #[derive(Clone)]
 pub struct Compiled {
@@ -47,6 +51,8 @@ pub struct Compiler {
     children: Vec<Child>,
     /// The latest come last.
     trials: Vec<(Job, Result<Compiled, String>)>,
+    /// When each party's loads so far will have been paid for.
+    loads: HashMap<Party, u64>,
 }
 
 /// The child's work.
@@ -147,6 +153,19 @@ impl Compiler {
         Ok(())
     }
 
+    /// For a request that is about to load a plug-in.
+    pub fn admit(&mut self, party: Party, now: u64) -> Result<(), String> {
+        self.loads.retain(|&party, paid_at| *paid_at > now && party != Party::Owner);
+        let paid_at = self.loads.entry(party).or_insert(now);
+        if *paid_at > now + (LOADS_AT_ONCE - 1) * SECOND {
+            return Err(format!(
+                "a guest or a user may load {LOADS_AT_ONCE} plug-ins at once, and then one a second; try again"
+            ));
+        }
+        *paid_at += SECOND;
+        Ok(())
+    }
+
     /// Keeps only the latest trials of the owner's, or of others'.
     pub fn forget(&mut self, of_owner: bool) {
         let theirs = |job: &Job| job.setup.of_owner == of_owner;
@@ -161,5 +180,18 @@ impl Compiler {
     /// One that failed is tried again next time, since the machine may have been to blame.
     pub fn forget_failure(&mut self, job: &Job) {
         self.trials.retain(|(tried, _)| tried != job);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_the_owner_may_load_without_pause() {
+        let mut compiler = Compiler::default();
+        let mut loads = |party, now| (0..100).filter(|_| compiler.admit(party, now).is_ok()).count();
+        assert_eq!([loads(Party::Guest(1), 0), loads(Party::User(7), 0), loads(Party::Owner, 0)], [16, 16, 100]);
+        assert_eq!(loads(Party::Guest(1), 2 * SECOND), 2);
     }
 }

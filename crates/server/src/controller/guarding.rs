@@ -71,6 +71,14 @@ impl Armourer<'_> {
         if is_alike(&before) && before.setup(controller.store) == job.setup && !controller.has_failed(&before) {
             return Ok(before);
         }
+        let sees = |setup: &Setup| setup.terms().map_or([true; 2], |terms| terms.limits.sees);
+        let (old, new) = (before.setup(controller.store), sees(&job.setup));
+        if before.exists()
+            && !controller.has_failed(&before)
+            && sees(&old).into_iter().zip(new).any(|(old, new)| old && !new)
+        {
+            self.warnings.push(format!("a VIF has one viflet, so {} no longer sees the other direction", old.name));
+        }
         let alike = self
             .plugins
             .iter()
@@ -143,7 +151,7 @@ impl Armourer<'_> {
         let (catalog, (mut own, mut others)) = (&self.controller.catalog, (0, 0));
         let unchanged = catalog.guarded.iter().filter(|(vif, _)| !changed.contains_key(vif));
         let party = |vif: VifId| {
-            if changed.contains_key(&vif) {
+            if changed.contains_key(&vif) || author.answers_for(&catalog.terms(vif)) {
                 author
             } else {
                 Party::new(catalog.terms(vif).owner, catalog.terms(vif).maker)
@@ -189,6 +197,7 @@ impl Controller {
             (self.store.lists(guards), |program: Program| program.exists().then(|| self.store.text(program.text)));
         (described.allow, described.deny) = (lists.allow.map(|allow| allow.count()), lists.deny.count());
         described.divert = text(guards.diversion);
+        described.viflet_failed = guards.viflet.exists() && self.has_failed(&guards.viflet);
         described.viflet = guards.viflet.exists().then(|| guards.viflet.setup(self.store).name);
         described.flow_path = guards.flow_path();
         for (direction, lane) in Direction::BOTH.into_iter().zip([&mut described.up, &mut described.down]) {

@@ -4,6 +4,7 @@ use super::Controller;
 use super::compiling::{Compiled, Job};
 use super::rights::{Caller, Party};
 use crate::guards::Guards;
+use crate::orders::{self, Order};
 use crate::plugins::{MOST_PLUGINS, Plugin, ServiceTerms, Setup};
 use crate::state::Health;
 use netweir_control::plugins::Loaded;
@@ -37,6 +38,7 @@ impl Controller {
         if plugins.len() > MOST_PLUGINS {
             return Err(format!("a server has {MOST_PLUGINS} viflets and services at most; use fewer"));
         }
+        let brings_any = !plugins.is_empty();
         for (path, plugin, service) in plugins {
             if matches!(caller, Caller::User(peer) if self.catalog.count(|owner, _| owner == peer.user) == 0) {
                 self.may_use(caller, VifId::ROOT)?;
@@ -53,6 +55,9 @@ impl Controller {
             } else {
                 return Ok(false);
             }
+        }
+        if brings_any {
+            self.compiler.admit(party, netweir_sys::now())?;
         }
         Ok(true)
     }
@@ -83,6 +88,11 @@ impl Controller {
                 let written = stored.and_then(|image| self.rewrite(vif, before, Plugin { image, ..before }));
                 if let Err(why) = written {
                     self.shared.roster.log.write(&format!("{}: {} {why}", self.spell(vif), job.setup.title()));
+                    // Without an image, one that waits for it fails.
+                    let _ = orders::give(&Order::Sync);
+                    if self.state.plugin(edition).is_some_and(|record| record.health.get() == Health::WAITING) {
+                        let _ = self.rewrite(vif, before, Plugin { image: Default::default(), ..before });
+                    }
                 }
             }
             self.outdated.pop();
@@ -108,8 +118,11 @@ impl Controller {
         let count =
             |has: bool| changed.iter().filter(|(vif, new)| new.viflet.exists() == has && had(vif) != has).count();
         let added = (count(true) + services).saturating_sub(count(false));
-        let party = |vif: VifId| Party::new(self.catalog.terms(vif).owner, self.catalog.terms(vif).maker);
-        let (all, own) = (self.plugins().count(), self.plugins().filter(|(vif, _)| party(*vif) == author).count());
+
+        let (all, own) = (
+            self.plugins().count(),
+            self.plugins().filter(|(vif, _)| author.answers_for(&self.catalog.terms(*vif))).count(),
+        );
         match author {
             _ if added == 0 => Ok(()),
             _ if all + added > MOST_PLUGINS => {

@@ -42,7 +42,7 @@ pub fn owns_the_server(user: u32) -> bool {
 }
 
 /// Whose a VIF is, for promises and quotas.
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Party {
     Owner,
     User(u32),
@@ -50,6 +50,11 @@ pub enum Party {
 }
 
 impl Party {
+    /// Whether a VIF counts towards its quotas. A user may change what the user's guests have made.
+    pub fn answers_for(self, terms: &crate::policy::VifTerms) -> bool {
+        self == Party::new(terms.owner, terms.maker) || self == Party::User(terms.owner)
+    }
+
     pub fn new(user: u32, maker: u32) -> Party {
         match maker {
             0 if owns_the_server(user) => Party::Owner,

@@ -61,11 +61,17 @@ impl Worker {
     pub(super) fn pass_gates(&mut self, chain: &Chain, leg: Leg, route: Route, frame: &[u8]) -> Gate {
         let count = chain.gates.len();
         let nth = |step: usize| &chain.gates[if leg.direction == Direction::Up { step } else { count - 1 - step }];
-        let resumed =
-            leg.after.and_then(|after| Some(((0..count).find(|&step| nth(step).vif == after.vif)?, after.step)));
+        // By height, since the VIF that gave it back may have no gates any more.
+        let height_of = |vif| self.tree[Direction::Up].ancestry(leg.tag.vif).position(|above| above == vif);
+        let resumed = leg.after.and_then(|after| Some((height_of(after.vif)?, after.step)));
+        let is_behind = |gates: &&Gates| {
+            resumed.is_some_and(|(height, _)| {
+                if leg.direction == Direction::Up { gates.height < height } else { gates.height > height }
+            })
+        };
         let mut gate = Gate::Open;
-        for index in resumed.map_or(0, |(index, _)| index)..count {
-            let (gates, passed) = (nth(index), resumed.filter(|resumed| resumed.0 == index).map(|(_, step)| step));
+        for gates in (0..count).map(nth).skip_while(is_behind) {
+            let passed = resumed.filter(|&(height, _)| height == gates.height).map(|(_, step)| step);
             let (store, diversion) = (self.watch.store, gates.guards.diversion);
             let takes = |&&(key, filter): &&(Key, _)| {
                 passed < Some(key.step())

@@ -86,9 +86,18 @@ impl Worker {
 
         let mut orphan = None;
         if state.journal.accepting.get() != 0 {
-            let end = owned.last().map_or(0, |last| last.0).max(fixed::FIRST_FREE.0) + ORPHAN_RANGE;
+            // Services' connections have no records either.
+            let connections =
+                i32::try_from(self.policies.services.used().min(32) * netweir_plugin::MOST_CONNECTIONS).unwrap_or(0);
+            let place = |socket: Fd| Some((socket.namespace().ok()?, socket.local_address().ok()?.port()));
+            let listener = match Token::unpack(state.journal.accepting.get()) {
+                Some(Token::Door(door)) => state.doors.get(door as usize).and_then(|door| place(door.socket.get())),
+                Some(Token::Port(port)) => state.ports.get(port).and_then(|port| place(port.socket.get())),
+                _ => None,
+            };
+            let end = owned.last().map_or(0, |last| last.0).max(fixed::FIRST_FREE.0) + ORPHAN_RANGE + connections;
             let mut strays = (fixed::FIRST_FREE.0..end).map(Fd).filter(|fd| owned.binary_search(fd).is_err());
-            orphan = strays.find_map(|fd| Some((fd, fd.peer_address().ok()?)));
+            orphan = strays.find_map(|fd| Some((fd, fd.peer_address().ok().filter(|_| place(fd) == listener)?)));
         }
         owned.extend(orphan.map(|(fd, _)| fd));
         fixed::close_all_but(fixed::FIRST_FREE, owned);

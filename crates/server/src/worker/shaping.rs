@@ -19,12 +19,12 @@ const TURNS_AT_ONCE: usize = 64;
 /// A blocked queue is as deep as one for this rate.
 const NO_RATE: u64 = 80_000_000;
 
-/// Flows have their generations, and a service has its row.
+/// Each has its row and its generation.
 #[derive(Clone, Copy)]
 pub enum Waiter {
     Stream(u32, u32),
     Conversation(u32, u32),
-    Service(u32),
+    Service(u32, u32),
 }
 
 /// What a datagram costs, and its payload.
@@ -55,7 +55,7 @@ impl Worker {
         let flow = match waiter {
             Waiter::Stream(id, generation) => FlowRef::Stream(id, generation),
             Waiter::Conversation(id, generation) => FlowRef::Conversation(id, generation),
-            Waiter::Service(row) => return self.vif_of_service(row),
+            Waiter::Service(row, serial) => return self.vif_of_service(row, serial),
         };
         self.berth(flow).map(|berth| berth.vif.get())
     }
@@ -72,8 +72,10 @@ impl Worker {
                 Waiter::Conversation(id, _) if self.vif_of_waiter(waiter).is_some() => {
                     self.conversation_turn(id, direction, bytes)
                 }
-                Waiter::Conversation(..) => {}
-                Waiter::Service(row) => self.service_turn(row, direction, bytes),
+                Waiter::Service(row, _) if self.vif_of_waiter(waiter).is_some() => {
+                    self.service_turn(row, direction, bytes)
+                }
+                Waiter::Conversation(..) | Waiter::Service(..) => {}
             }
             long_turns -= usize::from(bytes >= super::streams::TURN as u64);
             if long_turns == 0 {

@@ -29,6 +29,8 @@ impl Tag {
 /// What looks at single packets in one VIF.
 pub struct Gates {
     pub vif: VifId,
+    /// How many VIFs of the chain are below it.
+    pub height: usize,
     pub guards: Guards,
     /// Its packet services and its viflet, each with its filter.
     pub stops: Vec<(Key, Span)>,
@@ -120,7 +122,7 @@ impl Worker {
     pub(super) fn chain(&self, vif: VifId) -> Rc<Chain> {
         let make = || {
             let mut chain = Chain::default();
-            for above in self.tree[Direction::Up].ancestry(vif) {
+            for (height, above) in self.tree[Direction::Up].ancestry(vif).enumerate() {
                 chain.captures.extend(self.captures_of(above));
                 let (guards, stops) =
                     (self.watch.guards.get(&above).copied().unwrap_or_default(), self.plugins.stops(above));
@@ -130,6 +132,7 @@ impl Worker {
                     || !chain.captures.is_empty();
                 chain.gates.extend((guards.has_gates() || !stops.is_empty()).then_some(Gates {
                     vif: above,
+                    height,
                     guards,
                     stops,
                 }));

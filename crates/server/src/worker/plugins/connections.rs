@@ -259,7 +259,7 @@ impl Worker {
             && self.filters_let(site.vif, Direction::Down, (local, peer), None);
         let Some(number) = welcome.then(|| machine.accept()).flatten() else {
             socket.close();
-            self.count_lost(site, Direction::Down, 1, false);
+            self.count_lost(site, Direction::Down, 1);
             return Some(());
         };
         let paced = self.pacing(site.vif);
@@ -300,7 +300,7 @@ impl Worker {
                     running
                         .machine
                         .offer(Packet::new(Bytes::Lent(used..used + size), origin, Direction::Down, self.now), number);
-                    self.charge(
+                    self.charge_service(
                         site.vif,
                         Direction::Down,
                         Framing::new(it.peer.is_v6()).stream(size as u64),
@@ -334,7 +334,7 @@ impl Worker {
             match self.meter.within(Layer::Uplink, || it.socket.send(&rest[..rest.len().min(left)], 0)) {
                 Ok(size) => {
                     (part.sent, left) = (part.sent + size, left.saturating_sub(size.max(OVERHEAD)));
-                    self.charge(
+                    self.charge_service(
                         site.vif,
                         Direction::Up,
                         Framing::new(it.peer.is_v6()).stream(size as u64),
@@ -361,7 +361,7 @@ impl Worker {
             && self.lists_let(site.vif, port, peer, false)
             && self.filters_let(site.vif, Direction::Up, (Endpoint::default(), peer), None);
         if !allowed {
-            self.count_lost(site, Direction::Up, 1, true);
+            self.refuse_service(site, peer);
             return None;
         }
         let (socket, paced) = (Fd::socket(peer.is_v6(), libc::SOCK_STREAM, 0).ok()?, self.pacing(site.vif));

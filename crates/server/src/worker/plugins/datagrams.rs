@@ -100,8 +100,8 @@ impl Worker {
                 running.machine.offer(Packet::new(Bytes::Lent(range), origin, Direction::Down, self.now), 0);
             }
         }
-        self.charge(site.vif, Direction::Down, sum.load, sum.payload);
-        self.count_lost(site, Direction::Down, lost, false);
+        self.charge_service(site.vif, Direction::Down, sum.load, sum.payload);
+        self.count_lost(site, Direction::Down, lost);
         site.record().inspect(|record| record.tally(|totals| totals.received += taken));
     }
 
@@ -120,8 +120,11 @@ impl Worker {
         let ends = (asked.unwrap_or(port.address.into()), to);
         let allowed = self.lists_let(site.vif, port, to, asked.is_some())
             && self.filters_let(site.vif, Direction::Up, ends, Some(packet.bytes.view(arena)));
-        if !allowed || port.datagrams.bytes as u64 >= depth(self.path(site.vif, Direction::Up).rate) {
-            return self.count_lost(site, Direction::Up, 1, !allowed);
+        if !allowed {
+            return self.refuse_service(site, to);
+        }
+        if port.datagrams.bytes as u64 >= depth(self.path(site.vif, Direction::Up).rate) {
+            return self.count_lost(site, Direction::Up, 1);
         }
         let from = asked.map(Endpoint::ip).filter(|ip| !ip.is_multicast() && !ip.is_unspecified());
         port.datagrams.bytes += packet.bytes.size() + OVERHEAD;
@@ -139,9 +142,9 @@ impl Worker {
             batch.push(datagram);
         }
         if discards {
-            return self.count_lost(site, Direction::Up, batch.len() as u64, false);
+            return self.count_lost(site, Direction::Up, batch.len() as u64);
         }
-        self.charge(site.vif, Direction::Up, sum.load, sum.payload);
+        self.charge_service(site.vif, Direction::Up, sum.load, sum.payload);
         // Each destination's keep their order, and cross the kernel together.
         if batch.iter().any(|datagram| datagram.to != batch[0].to) {
             batch.sort_by_key(|datagram| datagram.to);
@@ -163,7 +166,7 @@ impl Worker {
             let line = format!("cannot send from {} to {}: {}", port.address, run[0].to.address(), describe(*errno));
             self.log_for(site.vif, loaded, &line);
         }
-        self.count_lost(site, Direction::Up, lost, false);
+        self.count_lost(site, Direction::Up, lost);
         site.record().inspect(|record| record.tally(|totals| totals.sent += batch.len() as u64 - lost));
     }
 }

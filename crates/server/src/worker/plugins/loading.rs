@@ -11,6 +11,7 @@ use netweir_plugin::{Code, Failure, Machine, Packet, Thread};
 use netweir_tree::{Direction, VifId};
 use std::collections::BTreeMap;
 use std::sync::Arc;
+use zerocopy::FromZeros;
 
 struct Wanted {
     vif: VifId,
@@ -66,7 +67,7 @@ impl Worker {
         }
         self.plugins.holders.take();
         self.forget_chains();
-        leavers.into_iter().for_each(|(key, vif, mut leaving)| self.let_go(key, vif, None, &mut leaving));
+        leavers.into_iter().for_each(|(key, vif, mut leaving)| self.let_go(key, vif, false, &mut leaving));
         self.close_stray_ports();
         self.free_records();
         self.sleep.may_poll = Scheduling::of(wanted.values().filter_map(|it| it.service)) == Scheduling::default();
@@ -97,12 +98,10 @@ impl Worker {
         (site.vif, site.filter) = (wanted.vif, wanted.service.filter(|it| it.takes_packets != 0).map(|it| it.filter));
         let is_new = site.loaded.is_none();
         if is_new {
-            let (setup, Some(record)) = (wanted.plugin.setup(self.watch.store), self.record_for(wanted.plugin.edition))
-            else {
-                return Ok(());
-            };
+            let (setup, record) = (wanted.plugin.setup(self.watch.store), self.record_for(wanted.plugin.edition));
             let (blocks, sees) = setup.terms().map_or((true, [true; 2]), |it| (it.limits.blocks, it.limits.sees));
-            site.loaded = Some(Loaded { record, setup, image: wanted.plugin.image, blocks, sees });
+            site.loaded =
+                Some(Loaded { record, setup, image: wanted.plugin.image, blocks, sees, has_rested: false.into() });
         }
         let Some(loaded) = &mut site.loaded else { return Ok(()) };
         let (record, is_recompiled) =
@@ -119,17 +118,29 @@ impl Worker {
         }
         if site.running.is_none() {
             self.fall_back(site, leaving);
-        } else if let Key::Service(_) = site.key {
-            leaving.extend(site.outflow.flush(|_| true));
+        } else if let Some(loaded) = &site.loaded {
+            // Segments that no longer come this way would overtake them.
+            let is_passed_by =
+                |packet: &Packet<Origin>| !loaded.sees[packet.direction] && packet.origin.conversation().is_none();
+            leaving.extend(site.outflow.flush(|packet| matches!(site.key, Key::Service(_)) || is_passed_by(packet)));
         }
         Ok(())
     }
 
-    fn record_for(&self, edition: u32) -> Option<&'static PluginRecord> {
+    /// If the table is full, it gets one of our own in which it has failed, so that a firewall blocks.
+    fn record_for(&self, edition: u32) -> &'static PluginRecord {
         let (state, table) = (self.state, &self.state.plugins);
         let fresh =
             || state.plugin(0).or_else(|| table.get(table.push(|_| {})?)).inspect(|record| record.begin(edition));
-        state.plugin(edition).or_else(fresh)
+        state.plugin(edition).or_else(fresh).unwrap_or_else(|| {
+            let record = Box::leak(Box::new(PluginRecord::new_zeroed()));
+            record.begin(edition);
+            record.health.set(Health::FAILED);
+            self.roster
+                .log
+                .write("a plug-in cannot start, as too many threads of earlier ones still run; load it again");
+            record
+        })
     }
 
     fn start(&mut self, site: &mut Site) -> Result<(), Failure> {
@@ -137,7 +148,7 @@ impl Worker {
         let known = self.plugins.code.get(&image.start).cloned();
         let code = match known.map_or_else(|| Code::in_place(self.watch.store.bytes(image)).map(Arc::new), Ok) {
             Ok(code) => code,
-            Err(_) if self.roster.upgrades.is_set() => {
+            Err(_) if self.roster.upgrades.is_set() && image.length != 0 => {
                 commit(&record.health, Health::WAITING);
                 return Ok(());
             }
@@ -150,6 +161,7 @@ impl Worker {
         let before = self.state.plugin_at_hand.replace(record.edition.get());
         let machine = Machine::new(&code, terms.clone(), self.now);
         commit(&self.state.plugin_at_hand, before);
+        self.roster.heartbeat.count();
         let mut machine = machine?;
         self.take_note(site.vif, loaded, machine.report(), true);
         record.tally(|totals| (totals.held, totals.memory) = (0, machine.memory() as u64));
@@ -177,14 +189,21 @@ impl Worker {
     }
 
     /// For a site with no plug-in. A viflet's datagrams leave at the rate, as the queues behind it are short. Segments
-    /// leave at once, before those that no longer come this way.
+    /// leave at once, before those that no longer come this way, and the rate makes up for that.
     pub(super) fn fall_back(&mut self, site: &mut Site, leaving: &mut Vec<Packet<Origin>>) {
         let blocking = site.loaded.as_ref().filter(|loaded| loaded.blocks);
         for packet in site.outflow.flush(|packet| blocking.is_some_and(|it| it.sees[packet.direction])) {
             packet.origin.vif().inspect(|&vif| self.tree[packet.direction].count_drops(vif, 1));
         }
         let paced = matches!(site.key, Key::Viflet(_));
-        leaving.extend(site.outflow.flush(|packet| !paced || packet.origin.conversation().is_none()));
+        let hurried = site.outflow.flush(|packet| !paced || packet.origin.conversation().is_none());
+        // Those that go up have their turns still to come.
+        let ahead = hurried
+            .iter()
+            .filter(|packet| paced && packet.direction == Direction::Down)
+            .map(|packet| packet.bytes.size() as u64);
+        self.tree[Direction::Down].owe(self.now, site.vif, ahead.sum());
+        leaving.extend(hurried);
     }
 
     /// Frees the code that nothing runs, and then the records that kept its place in the pool.

@@ -19,9 +19,9 @@ use crate::policy::Text;
 use crate::state::{Health, PluginRecord};
 use netweir_flow::commit;
 use netweir_plugin::{Code, Failure, Machine, Outflow, Packet, Report, Thread};
-use netweir_tree::{Span, VifId};
+use netweir_tree::{Direction, SECOND, Span, VifId};
 use rustc_hash::{FxHashMap, FxHashSet};
-use std::cell::OnceCell;
+use std::cell::{Cell, OnceCell};
 use std::sync::Arc;
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -46,6 +46,7 @@ struct Loaded {
     image: Span,
     blocks: bool,
     sees: [bool; 2],
+    has_rested: Cell<bool>,
 }
 
 /// Where a plug-in stands. A viflet's outlasts it until the packets that it held have left.
@@ -86,6 +87,7 @@ pub struct Plugins {
     /// For what TCP services read.
     arena: Vec<u8>,
     spare: Vec<Packet<Origin>>,
+    last_port: u32,
 }
 
 impl Plugins {
@@ -136,7 +138,7 @@ impl Worker {
         if let Err(why) = outcome {
             self.fail(&mut site, &why, &mut leaving);
         }
-        let (vif, record) = (site.vif, site.record());
+        let vif = site.vif;
         self.plugins.holders.take();
         if site.loaded.is_some() || site.outflow.leftover().next().is_some() {
             self.set_alarm(&mut site);
@@ -144,7 +146,7 @@ impl Worker {
         } else {
             self.forget_chains();
         }
-        self.let_go(key, vif, record, &mut leaving);
+        self.let_go(key, vif, true, &mut leaving);
         self.plugins.spare = leaving;
     }
 
@@ -152,8 +154,10 @@ impl Worker {
         let machine = site.running.as_ref().map(|running| &running.machine);
         let due =
             if let Key::Viflet(_) = site.key { site.outflow.due(machine) } else { machine.and_then(Machine::due) };
-        let resting = machine.map(Machine::rests_until).filter(|&time| time > self.now && site.port.is_some());
-        match due.into_iter().chain(resting).min() {
+        let resting =
+            machine.map(Machine::rests_until).filter(|&time| time > self.now && matches!(site.key, Key::Service(_)));
+        // Our timers cannot be cancelled, so none may be far off.
+        match due.into_iter().chain(resting).min().map(|due| due.min(self.now + SECOND)) {
             Some(due) if due <= self.now => self.plugins.wake(site.key),
             Some(due) if site.alarm.is_none_or(|alarm| alarm <= self.now || due < alarm) => {
                 site.alarm = Some(due);
@@ -180,7 +184,11 @@ impl Worker {
             (totals.held, totals.memory) = (machine.held() as u64, machine.memory() as u64);
         });
         self.take_note(site.vif, loaded, machine.report(), false);
-        outcome.and_then(|()| machine.charge(start, spent))
+        outcome.and_then(|()| machine.charge(start, spent))?;
+        if machine.rests_until() > start + spent && !loaded.has_rested.replace(true) {
+            self.log_for(site.vif, loaded, "has reached max-cpu, which slows its packets down");
+        }
+        Ok(())
     }
 
     /// With `all`, counters that have not moved are noted too.
@@ -190,12 +198,21 @@ impl Worker {
         }
         report.lines.drain(..).for_each(|line| self.log_for(vif, loaded, &line));
         for (origin, direction) in report.dropped.drain(..) {
-            // To a service, dropping is how a request ends.
+            // To a port service, dropping is how a request ends.
             if let Some(vif) = origin.vif() {
                 loaded.record.tally(|totals| totals.dropped += 1);
                 self.tree[direction].count_drops(vif, 1);
             }
         }
+    }
+
+    /// The log is told of the first.
+    fn count_refused(&self, site: &Site, count: u64, what: impl FnOnce() -> String) {
+        let Some(loaded) = site.loaded.as_ref().filter(|_| count != 0) else { return };
+        if loaded.record.totals().refused == 0 {
+            self.log_for(site.vif, loaded, &format!("was refused {}; more are only counted", what()));
+        }
+        loaded.record.tally(|totals| totals.refused += count);
     }
 
     /// Others' lines would push the server's own out of its log.
@@ -219,7 +236,7 @@ impl Worker {
         let why = &why[..why.floor_char_boundary(150)];
         let message = format!("{}: {} {why}; it is removed, and {sequel}", self.spell(site.vif), loaded.setup.title());
         self.roster.log.write(&message);
-        let is_below = |vif, top| self.tree[netweir_tree::Direction::Up].ancestry(vif).any(|vif| vif == top);
+        let is_below = |vif, top| self.tree[Direction::Up].ancestry(vif).any(|vif| vif == top);
         let maker = self.policies.vifs[site.vif.0].get().maker;
         for guest in self.guests.present().filter(|_| loaded.setup.kind().has_headers()) {
             if is_below(self.guests[guest].terms.vif, site.vif) || self.serial_of(guest) == maker {

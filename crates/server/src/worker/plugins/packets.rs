@@ -5,7 +5,7 @@
 
 use super::{Key, Plugins, Site};
 use crate::orders::FlowRef;
-use crate::state::{Conversation, GuestId, Handle, Phase, PluginRecord, Protocol};
+use crate::state::{Conversation, GuestId, Handle, Phase, Protocol};
 use crate::worker::Worker;
 use crate::worker::detour::device_of;
 use crate::worker::diversions::Route;
@@ -24,8 +24,8 @@ const LINK_HEADERS: usize = OFFLOAD_HEADER + ETHERNET_HEADER;
 pub enum Origin {
     #[default]
     Nowhere,
-    /// `guest` is the guest's serial number, and `direction` the way that `route` leads.
-    Guest { tag: Tag, guest: u32, direction: Direction, route: Route },
+    /// `serials` are the guest's and the VIF's, and `direction` is the way that `route` leads.
+    Guest { tag: Tag, serials: (u32, u64), direction: Direction, route: Route },
     /// A port service's peer. `connection` is a number and a serial number, or zeroes.
     Peer { peer: Endpoint, local: Endpoint, connection: (u32, u32) },
 }
@@ -157,7 +157,7 @@ impl Worker {
     #[inline]
     fn hand_over(&mut self, key: Key, Leg { tag, direction, .. }: Leg, route: Route, buffer: Buffer) {
         self.meter.copied(buffer.all.len());
-        let origin = Origin::Guest { tag, guest: self.serial_of(tag.guest), direction, route };
+        let origin = Origin::Guest { tag, serials: self.serials_of(tag), direction, route };
         let packet = Packet::new(Bytes::Own(buffer), origin, direction, self.now);
         let Some(site) = self.plugins.sites.get_mut(&key) else { return };
         let taken = match (site.loaded.as_ref().filter(|loaded| loaded.sees[direction]), &mut site.running) {
@@ -174,6 +174,11 @@ impl Worker {
         }
         self.plugins.holders.take();
         self.plugins.wake(key);
+    }
+
+    #[inline]
+    fn serials_of(&self, tag: Tag) -> (u32, u64) {
+        (self.serial_of(tag.guest), self.state.vifs[tag.vif.index()].serial.get())
     }
 
     pub(in crate::worker) fn plugins_hold(&self, id: u32) -> bool {
@@ -202,24 +207,20 @@ impl Worker {
         outcome
     }
 
-    /// Sends packets on from a site, and empties the list.
-    pub(super) fn let_go(
-        &mut self,
-        key: Key,
-        vif: VifId,
-        record: Option<&PluginRecord>,
-        packets: &mut Vec<Packet<Origin>>,
-    ) {
+    /// Sends packets on from a site, and empties the list. They are `counted` if they are of its present plug-in.
+    pub(super) fn let_go(&mut self, key: Key, vif: VifId, counted: bool, packets: &mut Vec<Packet<Origin>>) {
         if packets.is_empty() {
             return;
         }
         let (resume, mut refused) = (Resume { vif, step: key.step(), redirected: false }, 0);
         let ways: Vec<_> = packets.iter_mut().map(|packet| self.way_of(packet, resume, &mut refused)).collect();
-        record.inspect(|record| {
-            record.tally(|totals| {
-                (totals.sent, totals.refused) = (totals.sent + ways.len() as u64 - refused, totals.refused + refused)
-            })
-        });
+        let sent = packets.iter().zip(&ways).filter(|(packet, way)| !packet.left_over && way.is_some()).count();
+        if let Some(site) = self.plugins.sites.get(&key).filter(|_| counted) {
+            site.record().inspect(|record| record.tally(|totals| totals.sent += sent as u64));
+            self.count_refused(site, refused, || {
+                "a packet with another's addresses, or that the filters or its link do not take".into()
+            });
+        }
         let (mut batch, mut batch_leg): (Vec<Datagram<&[u8]>>, Option<Leg>) = (Vec::new(), None);
         for (packet, (leg, route)) in packets.iter().zip(ways).filter_map(|(packet, way)| Some((packet, way?))) {
             let alike = |other: &Leg| {
@@ -272,8 +273,10 @@ impl Worker {
     /// How a packet goes on, if it does.
     #[inline]
     fn way_of(&mut self, packet: &mut Packet<Origin>, resume: Resume, refused: &mut u64) -> Option<(Leg, Route)> {
-        let Origin::Guest { tag, guest, direction, route } = packet.origin else { return None };
-        if self.serial_of(tag.guest) != guest {
+        let Origin::Guest { tag, serials, direction, route } = packet.origin else { return None };
+        // Either row may have gone to another. Only a segment goes by its tag; the others' flows know where they are.
+        let now = self.serials_of(tag);
+        if now.0 != serials.0 || (now.1 != serials.1 && matches!(route, Route::Segment(_))) {
             return None;
         }
         let leg = Leg { tag, direction: packet.direction, after: Some(resume) };
@@ -306,6 +309,7 @@ impl Worker {
         let (site, turned) = (resume.vif, leg.direction != came.1);
         let (route, device) = match came.0 {
             Route::Syn if !turned => (Route::Syn, None),
+            Route::Syn if !self.is_within(leg.tag.vif, site) => return None,
             Route::Syn if self.state.guest(leg.tag.guest).is_local(ends.source.ip()) => {
                 (Route::Segment(Handle::LoopbackDatagrams), Some(Device::Loopback))
             }

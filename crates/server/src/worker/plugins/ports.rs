@@ -16,7 +16,7 @@ use netweir_plugin::{Action, Failure, Target};
 use netweir_sys::datagram::UDP_GRO;
 use netweir_sys::{Errno, Fd, epoll};
 use netweir_tree::rules::{Peer, Standing};
-use netweir_tree::{Block, Direction, VifId};
+use netweir_tree::{Block, Direction, Load, VifId};
 use netweir_wire::{Ip, TCP, UDP, build};
 use rustc_hash::FxHashMap;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
@@ -25,6 +25,8 @@ const MOST_VERDICTS: usize = 16384;
 
 pub struct Port {
     pub row: u32,
+    /// Tells its place in line from that of an earlier port of its row.
+    serial: u32,
     pub socket: Fd,
     pub address: SocketAddr,
     pub protocol: Protocol,
@@ -126,8 +128,19 @@ impl Worker {
             watch_again(socket, epoll::IN | epoll::EDGE, Token::Service { row, connection: 0 });
             let (address, (datagrams, connections, waits, verdicts)) =
                 (socket.local_address().map_err(describe)?, Default::default());
-            site.port =
-                Some(Port { row, socket, address, protocol, readable: true, datagrams, connections, waits, verdicts });
+            self.plugins.last_port = self.plugins.last_port.wrapping_add(1);
+            site.port = Some(Port {
+                row,
+                serial: self.plugins.last_port,
+                socket,
+                address,
+                protocol,
+                readable: true,
+                datagrams,
+                connections,
+                waits,
+                verdicts,
+            });
         }
         if let Some(port) = &mut site.port {
             // A client that is forgotten could no longer be answered.
@@ -175,8 +188,9 @@ impl Worker {
         self.plugins.wake(Key::Service(row));
     }
 
-    pub(in crate::worker) fn vif_of_service(&self, row: u32) -> Option<VifId> {
-        self.plugins.sites.get(&Key::Service(row)).map(|site| site.vif)
+    pub(in crate::worker) fn vif_of_service(&self, row: u32, serial: u32) -> Option<VifId> {
+        let site = self.plugins.sites.get(&Key::Service(row))?;
+        site.port.as_ref().filter(|port| port.serial == serial).map(|_| site.vif)
     }
 
     /// For a service that has waited for its turn.
@@ -222,7 +236,7 @@ impl Worker {
                     self.plugins.wake(site.key);
                 } else {
                     port.waits[direction] = true;
-                    self.tree[direction].enqueue(self.now, site.vif, Waiter::Service(port.row), true);
+                    self.tree[direction].enqueue(self.now, site.vif, Waiter::Service(port.row, port.serial), true);
                 }
             }
         }
@@ -308,11 +322,27 @@ impl Worker {
         chain.gates.iter().all(|gates| self.passes_filter(gates, direction, &frame))
     }
 
-    /// Counts a packet of a port service that goes nowhere.
-    pub(super) fn count_lost(&self, site: &Site, direction: Direction, packets: u64, refused: bool) {
+    /// Its packets pass no viflet, so where there is one they must be paid for at the VIF's true rate.
+    pub(super) fn charge_service(&mut self, vif: VifId, direction: Direction, load: Load, payload: u64) {
+        self.charge(vif, direction, load, payload);
+        if self.path(vif, direction).has_queue {
+            for above in self.tree[direction].charge_past_viflets(self.now, vif, load.bytes) {
+                self.plugins
+                    .sites
+                    .get(&Key::Viflet(above))
+                    .inspect(|site| site.outflow.owe(self.now, direction, load.bytes));
+            }
+        }
+    }
+
+    /// Counts packets of a port service that go nowhere.
+    pub(super) fn count_lost(&self, site: &Site, direction: Direction, packets: u64) {
         self.tree[direction].count_drops(site.vif, packets);
-        site.record().inspect(|record| {
-            record.tally(|totals| *(if refused { &mut totals.refused } else { &mut totals.dropped }) += packets)
-        });
+        site.record().inspect(|record| record.tally(|totals| totals.dropped += packets));
+    }
+
+    pub(super) fn refuse_service(&self, site: &Site, to: Endpoint) {
+        self.tree[Direction::Up].count_drops(site.vif, 1);
+        self.count_refused(site, 1, || format!("{} by a list, a filter or a block", to.address()));
     }
 }

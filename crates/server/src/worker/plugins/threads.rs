@@ -8,6 +8,9 @@ use netweir_tree::VifId;
 use std::sync::Arc;
 use std::sync::mpsc::TryRecvError;
 
+/// About how many of its actions are carried out before other work has its turn.
+const AT_ONCE: usize = 256;
+
 /// A thread that is finishing its last packet. It keeps its code in the pool.
 pub struct Lingering {
     pub record: &'static PluginRecord,
@@ -41,7 +44,7 @@ impl Worker {
                     Err(why) => break why == TryRecvError::Disconnected,
                 }
             };
-            self.let_go(lingering.key, lingering.vif, None, &mut leaving);
+            self.let_go(lingering.key, lingering.vif, false, &mut leaving);
             self.plugins.lingering.extend((!ended).then_some(lingering));
         }
         self.free_records();
@@ -76,17 +79,22 @@ impl Worker {
         site: &mut Site,
         leaving: &mut Vec<Packet<Origin>>,
     ) -> Result<(), Failure> {
-        while let Some(running) = &mut site.running
-            && let Some(mut outcome) = running.thread.as_mut().and_then(|thread| thread.outcome().ok())
-        {
-            running.machine.finished_work();
+        let (start, mut taken) = (netweir_sys::now(), 0);
+        while let Some(running) = site.running.as_mut().filter(|running| running.machine.rests_until() <= start) {
+            if taken > AT_ONCE {
+                self.plugins.wake(site.key);
+                break;
+            }
+            let Some(mut outcome) = running.thread.as_mut().and_then(|thread| thread.outcome().ok()) else { break };
+            taken += 1 + outcome.actions.len();
+            running.machine.finished_work(outcome.actions.len());
             site.loaded.as_ref().inspect(|loaded| self.take_note(site.vif, loaded, &mut outcome.report, false));
             for action in outcome.actions {
                 match (action, &site.port) {
                     (Action::Defer(packet), port) => {
                         let connection = port.as_ref().map_or(Some(0), |port| port.connection_for(&outcome.origin));
                         if let (Some(connection), Some(machine)) = (connection, site.machine()) {
-                            machine.resume(packet, connection);
+                            machine.resume(packet, connection)?;
                         }
                     }
                     (Action::Send(packet, _), None) => leaving.push(packet),
