@@ -1,9 +1,10 @@
 //! `weir ls`.
 
+use crate::nice::foreign::{self, Limited};
 use crate::{output, servers};
 use netweir_control::protocol::{Guest, Server};
 
-/// List the running servers and their guests
+/// List the running servers and their guests; for root, also the other processes that `weir nice` limits
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  weir ls --json")]
 pub struct Options {
@@ -14,8 +15,13 @@ pub struct Options {
 
 pub fn main(options: &Options) -> Result<(), String> {
     let servers: Vec<_> = servers::find(None)?.into_iter().map(|found| found.status).collect();
+    let limited = foreign::list();
     if options.json {
-        return output::print(&output::json(&serde_json::json!({ "servers": servers })));
+        let mut listing = serde_json::json!({ "servers": servers });
+        if !limited.is_empty() {
+            listing["limited"] = serde_json::json!(limited);
+        }
+        return output::print(&output::json(&listing));
     }
     let headings =
         ["NAME", ">PID", "VIF", ">UP-RATE", ">DOWN-RATE", ">UP", ">DOWN", ">KEEPER", ">WORKER", ">RESTARTS", "VERSION"];
@@ -23,7 +29,13 @@ pub fn main(options: &Options) -> Result<(), String> {
         let guests = server.guests.iter().map(Some).chain(server.guests.is_empty().then_some(None));
         guests.map(move |guest| row(server, guest))
     });
-    output::print(&output::table(&headings, rows))
+    output::print(&output::table(&headings, rows.chain(limited.iter().map(row_of_limited))))
+}
+
+fn row_of_limited(process: &Limited) -> Vec<String> {
+    let (rate, [up, down]) = (process.rate.to_string(), [process.up_bytes, process.down_bytes].map(output::size));
+    let cells = [process.name.clone(), process.pid.to_string(), "(kernel)".into(), rate.clone(), rate, up, down];
+    cells.into_iter().chain(["-"; 4].map(String::from)).collect()
 }
 
 /// Rates and bytes are those of the guest's VIF, or without a guest the root's.

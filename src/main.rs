@@ -9,22 +9,28 @@ mod drop_in;
 mod flows;
 mod guest;
 mod helper;
+mod hook;
+mod inetd;
 mod links;
 mod log;
 mod ls;
 mod metrics;
+mod mount;
 mod nice;
 mod output;
 mod plugins;
 mod policy;
 mod profiles;
+mod properties;
 mod reload;
 mod run;
+mod script;
 mod serve;
 mod servers;
 mod service;
 mod stats;
 mod stop;
+mod subtree;
 mod top;
 mod upgrade;
 mod users;
@@ -70,6 +76,10 @@ enum Command {
     Divert(divert::Options),
     Viflet(viflet::Options),
     Service(service::Options),
+    Mount(mount::Options),
+    Script(script::Options),
+    Inetd(inetd::Options),
+    Hook(hook::Options),
     Top(top::Options),
     Stats(stats::Options),
     Log(log::Options),
@@ -131,7 +141,19 @@ fn parse_drop_in<T: Args>(name: &'static str, usage: String, given: &[OsString])
     })
 }
 
+/// A forked child must not unwind into its parent's code, and the keeper tells a fault by its signal.
+fn abort_on_panic() {
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort();
+    }));
+}
+
 fn main() -> ExitCode {
+    if cfg!(panic = "unwind") {
+        abort_on_panic();
+    }
     let cli = match parse() {
         Ok(cli) => cli,
         Err(error) if !error.use_stderr() || error.kind() == ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand => {
@@ -163,6 +185,10 @@ fn main() -> ExitCode {
         Command::Divert(options) => done(divert::main(&options)),
         Command::Viflet(options) => done(viflet::main(&options)),
         Command::Service(options) => done(service::main(&options)),
+        Command::Mount(options) => mount::main(&options),
+        Command::Script(options) => script::main(&options),
+        Command::Inetd(options) => inetd::main(&options),
+        Command::Hook(options) => done(hook::main(&options)),
         Command::Top(options) => done(top::main(&options)),
         Command::Stats(options) => done(stats::main(&options)),
         Command::Log(options) => done(log::main(&options)),

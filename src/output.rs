@@ -1,6 +1,7 @@
 //! Writing to the terminal.
 
 use netweir_control::printable;
+use netweir_sys::Fd;
 use std::io::{ErrorKind, Write};
 
 /// For one that was taken for a word of its own.
@@ -13,6 +14,13 @@ pub fn is_a_block(word: &str) -> bool {
 /// One line on standard error.
 pub fn say(message: &str) {
     let _ = std::io::stderr().write_all(format!("weir: {}\n", printable(message)).as_bytes());
+}
+
+/// For a process that stays behind: whoever reads our output must see its end.
+pub fn fall_silent() {
+    if let Ok(null) = std::fs::File::options().read(true).write(true).open("/dev/null") {
+        let _ = [0, 1, 2].map(|standard| Fd::of(&null).copy_to(Fd(standard)));
+    }
 }
 
 /// Writes to standard output. A reader that has had enough is no error.

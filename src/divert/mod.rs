@@ -1,6 +1,6 @@
 //! `weir divert`: a VIF's packets pass through a program.
 
-mod pcap;
+pub mod pcap;
 mod relay;
 
 use crate::capture::tap::{self, Tap};

@@ -1,6 +1,8 @@
-//! The classic pcap stream that a diverting program reads and writes.
+//! The classic pcap stream that a diverting program, and a mount's `port`, read and write.
 
 use crate::capture::pcapng::{ETHERNET, SNAPSHOT_LENGTH};
+use netweir_ring::packet::Packet;
+use netweir_wire::checksum;
 
 const MICROSECONDS: u32 = 0xa1b2_c3d4;
 const NANOSECONDS: u32 = 0xa1b2_3c4d;
@@ -16,7 +18,15 @@ pub fn file_header() -> Vec<u8> {
     [&MICROSECONDS.to_ne_bytes(), [2, 4].map(u16::to_ne_bytes).as_flattened(), rest.as_flattened()].concat()
 }
 
-pub fn push_record(out: &mut Vec<u8>, nanoseconds: u64, frame: &[u8]) {
+/// For a record of a capture's ring.
+pub fn push_packet(out: &mut Vec<u8>, record: &mut [u8]) {
+    if let Some(packet) = Packet::parse(record) {
+        checksum::finish(packet.frame);
+        push_record(out, packet.note.time, packet.frame);
+    }
+}
+
+fn push_record(out: &mut Vec<u8>, nanoseconds: u64, frame: &[u8]) {
     let size = frame.len() as u64;
     let header = [nanoseconds / 1_000_000_000, nanoseconds / 1000 % 1_000_000, size, size];
     out.extend(header.map(|word| u32::try_from(word).unwrap_or(u32::MAX).to_ne_bytes()).as_flattened());
@@ -58,6 +68,14 @@ impl Reader {
         }
         Ok(done)
     }
+}
+
+/// Whether these are the first bytes of a capture, of either format.
+pub fn begins_a_capture(bytes: &[u8]) -> bool {
+    [true, false]
+        .into_iter()
+        .filter_map(|order| word(bytes, 0, order))
+        .any(|it| [MICROSECONDS, NANOSECONDS, PCAPNG].contains(&it))
 }
 
 /// Whether a file header is big-endian. `None` until it is whole.

@@ -3,9 +3,7 @@
 use super::pcap;
 use crate::capture::tap::{self, Tap};
 use netweir_ring::Ring;
-use netweir_ring::packet::Packet;
 use netweir_sys::{Errno, Fd};
-use netweir_wire::checksum;
 use rustix::event::PollFlags;
 use std::os::fd::OwnedFd;
 
@@ -71,10 +69,7 @@ impl Relay {
 
     fn feed(&mut self) -> Result<(), End> {
         while self.unsent.len() < BATCH && self.tap.ring.pop(&mut self.record) {
-            if let Some(packet) = Packet::parse(&mut self.record) {
-                checksum::finish(packet.frame);
-                pcap::push_record(&mut self.unsent, packet.note.time, packet.frame);
-            }
+            pcap::push_packet(&mut self.unsent, &mut self.record);
         }
         match if self.unsent.is_empty() { Ok(0) } else { Fd::of(&self.input).write(&self.unsent) } {
             Ok(size) => drop(self.unsent.drain(..size)),

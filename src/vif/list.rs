@@ -1,9 +1,8 @@
 //! `weir vif ls`.
 
-use crate::{output, servers};
+use crate::{output, properties, servers};
 use netweir_control::FlowPath;
 use netweir_control::protocol::{Lane, Request, Vif};
-use netweir_control::values::{show_block, show_queue, show_time};
 
 /// List VIFs with their policies and counters
 #[derive(clap::Args)]
@@ -91,22 +90,10 @@ fn counters(way: &str, lane: &Lane) -> Option<String> {
     Some(format!("{way}.counters={}", used.iter().map(u32::to_string).collect::<Vec<_>>().join(",")))
 }
 
+/// A seed is of no interest without something random.
 fn words(lane: &Lane) -> [(&'static str, String); 12] {
     let is_random = lane.jitter_us > 0 || lane.loss > 0.0 || lane.reorder > 0.0;
-    [
-        ("min", lane.min.to_string()),
-        ("weight", lane.weight.to_string()),
-        ("priority", lane.priority.to_string()),
-        ("background", show_time(lane.background_us)),
-        ("block", show_block(lane.block).into()),
-        ("delay", show_time(lane.delay_us)),
-        ("jitter", show_time(lane.jitter_us)),
-        ("loss", format!("{}%", lane.loss)),
-        ("reorder", format!("{}%", lane.reorder)),
-        ("seed", if is_random { lane.seed } else { 0 }.to_string()),
-        ("queue", show_queue(lane.queue)),
-        ("trace", lane.trace.clone().unwrap_or("none".into())),
-    ]
+    properties::of_lane(&Lane { seed: if is_random { lane.seed } else { 0 }, ..lane.clone() })
 }
 
 #[cfg(test)]

@@ -55,7 +55,7 @@ Examples:
     },
 }
 
-fn target(text: &str) -> Result<(i32, Option<i32>), String> {
+pub fn target(text: &str) -> Result<(i32, Option<i32>), String> {
     let number = |text: &str, least| {
         let number = text.trim().parse().ok().filter(|&number| number >= least);
         number.ok_or("write a pid like 4242, or a pid and a descriptor like 4242:3")

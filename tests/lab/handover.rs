@@ -82,7 +82,7 @@ impl Scene {
 
 /// A program in the tests' own `PATH`, which `scripts/test` extends.
 #[track_caller]
-fn installed(name: &str) -> PathBuf {
+pub fn installed(name: &str) -> PathBuf {
     let path = env::var_os("PATH").unwrap_or_default();
     let mut candidates = env::split_paths(&path).chain(["/usr/sbin".into()]).map(|directory| directory.join(name));
     candidates.find(|file| file.is_file()).unwrap_or_else(|| panic!("{name} is missing; scripts/test installs it"))

@@ -174,6 +174,17 @@ impl Scene {
         self.line(self.lab.far("bash"), line)
     }
 
+    /// A shell line on a further host, as root.
+    pub fn on_host(&self, number: u8, line: &str) -> Line {
+        self.line(self.lab.on_host(number, "bash"), line)
+    }
+
+    /// Writes a file in the home directory, with the variables replaced.
+    #[track_caller]
+    pub fn write(&self, name: &str, text: &str) {
+        must(fs::write(self.lab.path(name), self.expand(text)));
+    }
+
     fn line(&self, mut bash: Command, line: &str) -> Line {
         bash.args(["-ec", line]).envs(self.variables.0.clone());
         Line { command: bash, variables: self.variables.clone() }

@@ -1,5 +1,7 @@
 #!/usr/bin/env python3
-"""A person at a terminal with an interactive shell. Answers each line of input with one line.
+"""A person at a terminal with an interactive shell, which the arguments may name.
+
+Answers each line of input with one line.
 
 type TEXT        types TEXT and Enter
 control LETTER   presses Ctrl and LETTER
@@ -23,7 +25,8 @@ def main():
     child, terminal = pty.fork()
     if child == 0:
         os.environ.update(PS1="prompt> ", TERM="dumb", HISTFILE="")
-        os.execvp("bash", ["bash", "--norc", "--noediting", "-i"])
+        shell = sys.argv[1:] or ["bash", "--norc", "--noediting", "-i"]
+        os.execvp(shell[0], shell)
     screen = b""
     print("ready", flush=True)
     for line in sys.stdin:

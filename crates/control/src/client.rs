@@ -28,6 +28,38 @@ pub enum Error {
     Garbled(#[from] serde_json::Error),
 }
 
+/// Why a server refused, for programs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Fault {
+    Denied,
+    NoVif,
+    NoProcess,
+    NoFlow,
+    Exists,
+    HasChildren,
+    InUse,
+    Full,
+    Invalid,
+}
+
+impl Fault {
+    /// From the phrases that `docs/control.md` fixes. Each has a space, which no name of a VIF has.
+    pub fn of(refusal: &str) -> Fault {
+        let phrases = [
+            ("permission denied", Fault::Denied),
+            ("there is no VIF", Fault::NoVif),
+            ("no guest has", Fault::NoProcess),
+            ("no flow ", Fault::NoFlow),
+            ("exists already", Fault::Exists),
+            ("it has children", Fault::HasChildren),
+            ("cannot remove ", Fault::InUse),
+            ("at most; remove", Fault::Full),
+        ];
+        phrases.into_iter().find(|(phrase, _)| refusal.contains(phrase)).map_or(Fault::Invalid, |(_, fault)| fault)
+    }
+}
+
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Error {
         match error.kind() {

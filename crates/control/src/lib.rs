@@ -19,13 +19,13 @@ mod publish;
 mod rate;
 pub mod registry;
 mod settings;
-mod text;
+pub mod text;
 mod trace;
 pub mod values;
 pub mod words;
 
 pub use address::Address;
-pub use client::{Client, Error};
+pub use client::{Client, Error, Fault};
 pub use filters::Matching;
 pub use limits::Limits;
 pub use matching::{Facts, Match};
@@ -40,6 +40,13 @@ pub use settings::{Proxy, ProxyKind, Remedy, ServerSettings, Settings, Uplink};
 /// Whether it may be in the name of a guest or a VIF.
 pub fn is_name_character(c: char) -> bool {
     c.is_alphanumeric() || "._+-@".contains(c)
+}
+
+pub const LONGEST_NAME: usize = 64;
+
+pub fn is_name(name: &str) -> bool {
+    let fits = name.chars().all(is_name_character);
+    fits && name.len() <= LONGEST_NAME && !name.starts_with('-') && !["", ".", ".."].contains(&name)
 }
 
 /// Text from a user or a peer, made safe for one line of a terminal or a log.

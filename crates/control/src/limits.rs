@@ -44,7 +44,7 @@ const HIGHEST: Limits = Limits {
 /// Both the usual and the highest, for all but the server's owner.
 const OF_OTHERS: Limits = Limits { cpu: 10, ..USUAL };
 
-fn size(text: &str) -> Result<u64, String> {
+pub fn size(text: &str) -> Result<u64, String> {
     let lower = text.to_ascii_lowercase();
     let units = [("kib", 1 << 10), ("mib", 1 << 20), ("kb", 1000), ("mb", 1_000_000)];
     let read = |(unit, bytes): (&str, u64)| lower.strip_suffix(unit)?.trim().parse::<u64>().ok()?.checked_mul(bytes);

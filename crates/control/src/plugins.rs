@@ -27,13 +27,13 @@ pub struct Plugin {
     pub settings: Vec<(String, String)>,
 }
 
-fn encode<S: Serializer>(bytes: &Arc<[u8]>, out: S) -> Result<S::Ok, S::Error> {
+pub(crate) fn encode<S: Serializer>(bytes: &Arc<[u8]>, out: S) -> Result<S::Ok, S::Error> {
     out.serialize_str(&BASE64.encode(bytes))
 }
 
-fn decode<'a, D: Deserializer<'a>>(text: D) -> Result<Arc<[u8]>, D::Error> {
+pub(crate) fn decode<'a, D: Deserializer<'a>>(text: D) -> Result<Arc<[u8]>, D::Error> {
     let bytes = BASE64.decode(String::deserialize(text)?.as_bytes());
-    bytes.map(Arc::from).map_err(|error| serde::de::Error::custom(format!("the module is not base64: {error}")))
+    bytes.map(Arc::from).map_err(|error| serde::de::Error::custom(format!("the bytes are not base64: {error}")))
 }
 
 impl Plugin {

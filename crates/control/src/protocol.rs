@@ -7,6 +7,7 @@ use crate::{Allow, Block, Filter, FlowPath, Plugin, Policy, Publish, Queue, Rate
 use serde::{Deserialize, Serialize};
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 pub const VERSION: u32 = 1;
 /// Grows when requests gain something that a server must not overlook: see [`Request::revision`].
@@ -117,6 +118,35 @@ pub enum Request {
     /// Gives a list of [`Loaded`](crate::plugins::Loaded): those of this VIF and all below it.
     Plugins {
         path: Option<String>,
+    },
+    /// Gives [`Place`].
+    Describe {
+        path: String,
+        #[serde(default)]
+        children: bool,
+    },
+    /// Gives the pids of the processes in this VIF itself.
+    Members {
+        path: String,
+    },
+    /// Gives the VIF that a guest, a process or a socket is attached to.
+    Locate {
+        pid: i32,
+        fd: Option<i32>,
+    },
+    /// Gives the VIF's viflet as a [`Plugin`], or null.
+    Viflet {
+        path: String,
+    },
+    /// Sends an Ethernet frame as if a flow of this VIF, or of one below it, had.
+    Inject {
+        path: String,
+        #[serde(serialize_with = "crate::plugins::encode", deserialize_with = "crate::plugins::decode")]
+        frame: Arc<[u8]>,
+    },
+    /// Gives [`Events`]. Without `from` there are none, and the server begins to keep them.
+    Events {
+        from: Option<u64>,
     },
     /// Ends a shared server. Its socket is gone when the answer comes.
     Stop,
@@ -273,6 +303,49 @@ pub struct Joined {
     /// The server's [`REVISION`].
     #[serde(default)]
     pub revision: u32,
+}
+
+/// One VIF, and what the caller may do there.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Place {
+    pub vif: Vif,
+    /// Its owner's user id.
+    pub user: u32,
+    /// Add to it, attach to it and capture it.
+    pub may_use: bool,
+    pub may_change: bool,
+    /// Their names, if they were asked for.
+    pub children: Vec<String>,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Event {
+    Guest(Guest),
+    GuestEnd(Guest),
+    Flow(NewFlow),
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct NewFlow {
+    pub guest: String,
+    pub pid: Option<i32>,
+    pub vif: String,
+    pub protocol: Transport,
+    pub local: SocketAddr,
+    pub remote: SocketAddr,
+    /// The name by which the guest had looked its peer up.
+    pub host: Option<String>,
+    pub inbound: bool,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Events {
+    pub events: Vec<Event>,
+    /// What to ask from next.
+    pub next: u64,
+    /// Some were forgotten before they were asked for.
+    pub missed: bool,
 }
 
 /// One VIF's own lists, in no particular order.

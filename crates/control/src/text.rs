@@ -13,7 +13,7 @@ pub fn read(path: &Path, megabytes: u64) -> io::Result<String> {
     Ok(decode(&bytes))
 }
 
-fn decode(bytes: &[u8]) -> String {
+pub fn decode(bytes: &[u8]) -> String {
     let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
         String::from_utf16_lossy(&rest.as_chunks().0.iter().copied().map(unit).collect::<Vec<_>>())
     };

@@ -36,6 +36,10 @@ if [ "$ids" = root ]; then
         mount -t tmpfs -o mode=755 lab /dev/net
         mknod -m 666 /dev/net/tun c 10 200
     fi
+    if [ -e /dev/fuse ]; then
+        mknod -m 666 /run/lab/fuse c 10 229
+        mount --bind /run/lab/fuse /dev/fuse
+    fi
     echo '0 2147483647' >/proc/sys/net/ipv4/ping_group_range
 else
     echo '0 0' >/proc/sys/net/ipv4/ping_group_range

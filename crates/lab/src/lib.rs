@@ -13,6 +13,8 @@
 //! program that made the lab is killed.
 
 mod delay;
+mod fleet;
+mod group;
 mod guests;
 mod process;
 
@@ -23,6 +25,8 @@ use std::process::Command;
 use std::time::Duration;
 
 use delay::DelayLine;
+pub use fleet::ETCD;
+pub use group::ControlGroup;
 pub use process::{Finished, PATIENCE, Process};
 
 /// The host's IPv4 address.

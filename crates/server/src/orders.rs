@@ -83,6 +83,11 @@ pub enum Order {
     OpenOutlet(Subject),
     /// Ends the diversion of the VIF with this row.
     CloseDiversion(u32),
+    /// Comes with a file that holds a frame from the guest, or for it. Repeated, it makes a duplicate.
+    Inject {
+        guest: GuestId,
+        up: bool,
+    },
     Stop,
     /// Gives the socket a twin on the host. Port zero lets the host choose.
     Bind(GuestSocket),
@@ -125,6 +130,7 @@ impl Order {
             | Order::Lend(guest)
             | Order::Blank(guest, ..)
             | Order::Yield { guest, .. }
+            | Order::Inject { guest, .. }
             | Order::Addresses(guest, _)
             | Order::Publish { guest, .. }
             | Order::Unpublish { guest, .. }

@@ -56,6 +56,8 @@ pub struct Policies {
     /// Has the rows of `vifs`, as far as any was ever guarded.
     pub guards: Table<Row<Guards>, MOST_VIFS>,
     pub services: Table<Row<ServiceTerms>, MOST_PLUGINS>,
+    /// A client has asked for events, so the worker notes each new flow.
+    pub chronicled: Flag,
 }
 
 /// What the log says has changed.

@@ -2,13 +2,14 @@
 //!
 //! Only what `rustix` lacks, or what the worker counts, is here. Netweir's
 //! processes have one thread each; [`process::fork`] and [`calls`] rely on it.
-//! Only the worker may have more, for services, and it never forks.
+//! Only the worker, `weir mount` and `weir script` have more, and then never call it.
 #![allow(unsafe_code)]
 // Kernel structures mix signed and unsigned fields of several widths.
 #![allow(clippy::cast_possible_truncation, clippy::cast_sign_loss)]
 
 pub mod address;
 pub mod datagram;
+pub mod ebpf;
 pub mod epoll;
 pub mod ethtool;
 mod fd;

@@ -44,6 +44,14 @@ pub fn follow(parent: i32, signal: i32) -> bool {
     unsafe { libc::prctl(libc::PR_SET_PDEATHSIG, signal as libc::c_ulong) == 0 && libc::getppid() == parent }
 }
 
+/// Has the command get SIGTERM when this process dies.
+pub fn end_with_us(command: &mut std::process::Command) {
+    let us = std::process::id() as i32;
+    let ask = move || follow(us, libc::SIGTERM).then_some(()).ok_or(std::io::ErrorKind::NotFound.into());
+    // SAFETY: it makes two system calls, and allocates nothing.
+    unsafe { std::os::unix::process::CommandExt::pre_exec(command, ask) };
+}
+
 /// Sleeps until `parent` has died. All signals must be blocked.
 pub fn outlive(parent: i32) {
     while follow(parent, libc::SIGUSR2) {

@@ -14,6 +14,9 @@ pub struct Shared {
     size: usize,
 }
 
+// SAFETY: the mapping belongs to the process, and nothing in it to a thread.
+unsafe impl Send for Shared {}
+
 impl Shared {
     /// A zeroed file with room for so many bytes.
     pub fn create(name: &str, bytes: usize) -> Result<OwnedFd> {

@@ -88,6 +88,31 @@ impl Controller {
         }
     }
 
+    pub(super) fn members(&self, caller: Caller, vif: VifId) -> Vec<i32> {
+        let has_some = |guest: GuestId| {
+            self.visitors[&guest].terms.vif == vif
+                || self.attachments().any(|(_, row)| (row.guest, row.vif) == (guest, vif))
+        };
+        let mut pids = Vec::new();
+        for (&guest, visitor) in self.visitors.iter().filter(|(id, _)| self.may_watch(caller, **id) && has_some(**id)) {
+            pids.extend(visitor.census.processes().filter(|&pid| self.vif_of_process(guest, pid) == vif));
+            pids.extend(visitor.tether().filter(|_| visitor.terms.vif == vif).map(|_| visitor.settings.pid));
+        }
+        pids.sort_unstable();
+        pids.dedup();
+        pids
+    }
+
+    pub(super) fn locate(&self, caller: Caller, pid: i32, fd: Option<i32>) -> Result<String, String> {
+        let target = self.target(caller, Some(pid))?;
+        let Some(fd) = fd else { return Ok(self.spell(self.vif_of(target))) };
+        let inode = rustix::fs::stat(format!("/proc/{}/fd/{fd}", target.pid))
+            .map_err(|errno| format!("no guest has a socket {pid}:{fd}: {}", describe(errno)))?
+            .st_ino;
+        let attached = self.attachments().find(|(_, row)| row.guest == target.guest && row.socket == inode);
+        Ok(self.spell(attached.map_or(self.vif_of_process(target.guest, target.pid), |(_, row)| row.vif)))
+    }
+
     pub(super) fn move_to(
         &mut self,
         caller: Caller,

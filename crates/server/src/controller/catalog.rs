@@ -5,12 +5,11 @@ use crate::guards::Guards;
 use crate::plugins::ServiceTerms;
 use crate::policy::{Change, Policies, Tenure, VifTerms};
 use crate::state::MOST_VIFS;
-use netweir_control::{Match, printable};
+use netweir_control::{LONGEST_NAME, Match, is_name, printable};
 use netweir_tree::{Shape, Span, VifId};
 use rustc_hash::FxHashMap;
 use std::collections::{BTreeMap, BTreeSet};
 
-const LONGEST_NAME: usize = 64;
 /// Each level may hide a lodging.
 pub const MOST_LEVELS: usize = 32;
 
@@ -70,11 +69,6 @@ pub fn names(path: &str) -> Result<Vec<&str>, String> {
             shown()
         )),
     }
-}
-
-pub fn is_name(name: &str) -> bool {
-    let fits = name.chars().all(netweir_control::is_name_character);
-    fits && name.len() <= LONGEST_NAME && !name.starts_with('-') && !["", ".", ".."].contains(&name)
 }
 
 impl Catalog {

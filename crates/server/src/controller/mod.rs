@@ -6,12 +6,14 @@
 mod attaching;
 mod catalog;
 mod census;
+mod chronicle;
 mod clients;
 mod compiling;
 mod configuring;
 mod draft;
 mod guarding;
 mod host_changes;
+mod injecting;
 mod notes;
 mod outlets;
 mod plugins;
@@ -47,6 +49,7 @@ use netweir_control::ServerSettings;
 use netweir_sys::{Fd, now};
 
 use rustix::event::{PollFd, PollFlags};
+use std::cell::RefCell;
 use std::collections::BTreeMap;
 use supervisor::Supervisor;
 use visitors::Visitor;
@@ -66,6 +69,7 @@ struct Controller {
     /// How many there were when the guests were last arranged.
     known_outlets: usize,
     catalog: Catalog,
+    chronicle: RefCell<Option<chronicle::Chronicle>>,
     compiler: compiling::Compiler,
     /// The editions of the plug-ins that another binary may have compiled.
     outdated: Vec<u32>,
@@ -101,6 +105,7 @@ pub fn run(shared: Shared) -> Result<(), String> {
         handover: sockets::Handover::default(),
         known_outlets: 0,
         catalog: Catalog::open(shared.policies),
+        chronicle: RefCell::default(),
         compiler: compiling::Compiler::default(),
         outdated: Vec::new(),
         visitors: BTreeMap::new(),

@@ -137,6 +137,15 @@ impl Controller {
         }
     }
 
+    pub(super) fn viflet_of(&self, caller: Caller, vif: VifId) -> Result<Option<netweir_control::Plugin>, String> {
+        self.may_change(caller, vif)?;
+        let viflet = self.catalog.guards(vif).viflet;
+        Ok(viflet.exists().then(|| {
+            let Setup { name, settings, .. } = viflet.setup(self.store);
+            netweir_control::Plugin { name, module: self.store.bytes(viflet.module).into(), settings }
+        }))
+    }
+
     pub(super) fn has_failed(&self, plugin: &Plugin) -> bool {
         self.state.plugin(plugin.edition).is_some_and(|record| record.health.get() == Health::FAILED)
     }

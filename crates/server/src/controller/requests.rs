@@ -73,7 +73,12 @@ impl Controller {
         }
         if matches!(
             request,
-            Request::Status | Request::Vifs { .. } | Request::Flows { .. } | Request::Traffic { .. } | Request::Stats
+            Request::Status
+                | Request::Vifs { .. }
+                | Request::Describe { .. }
+                | Request::Flows { .. }
+                | Request::Traffic { .. }
+                | Request::Stats
         ) {
             self.count_handed();
         }
@@ -84,6 +89,17 @@ impl Controller {
             Request::Vifs { path } => {
                 self.tidy();
                 ok(self.describe_tree(caller, below(self, path)?))
+            }
+            Request::Describe { path, children } => {
+                ok(self.describe_place(caller, self.find_vif(caller, &path)?, children)?)
+            }
+            Request::Members { path } => ok(self.members(caller, self.find_vif(caller, &path)?)),
+            Request::Locate { pid, fd } => ok(self.locate(caller, pid, fd)?),
+            Request::Viflet { path } => ok(self.viflet_of(caller, self.find_vif(caller, &path)?)?),
+            Request::Inject { path, frame } => ok(self.inject(caller, self.find_vif(caller, &path)?, &frame)?),
+            Request::Events { from } => {
+                self.sort_new_flows();
+                ok(self.events(caller, from))
             }
             Request::Flows { path } => ok(self.describe_flows(caller, below(self, path)?)),
             Request::Rules { path } => ok(self.describe_rules(caller, self.find_vif(caller, &path)?)?),

@@ -1,7 +1,6 @@
 //! Adding and removing services.
 
 use super::Controller;
-use super::catalog;
 use super::rights::Caller;
 use crate::orders::{self, Order};
 use crate::plugins::{ServiceTerms, Setup};
@@ -31,7 +30,7 @@ impl Controller {
         let takes_packets = matches!(service.binding, Binding::Packets(_));
         let others = self.services().filter(|(_, terms, other)| (terms.vif, &other.name) != (vif, &service.name));
         match others.map(|(.., other)| other).find(|other| other.cpu.zip(service.cpu).is_some_and(|(a, b)| a != b)) {
-            _ if !catalog::is_name(&service.name) => {
+            _ if !netweir_control::is_name(&service.name) => {
                 Err("a service's name has 1 to 64 letters, digits or any of ._+-@, and does not start with -".into())
             }
             _ if !matches!(caller, Caller::Owner(_)) && (!takes_packets || service.realtime.is_some() || service.cpu.is_some()) => {

@@ -1,10 +1,10 @@
 //! Making sure that a guest is what its client says, before we act on its descriptors.
 //! They may come from another user, and we may be root.
 
-use super::catalog::is_name;
 use super::census::namespace_of;
 use super::clients::Peer;
 use crate::state::{Handle, Handles};
+use netweir_control::is_name;
 use netweir_control::{Ports, Settings};
 use netweir_sys::{Fd, process};
 use std::fs::File;

@@ -8,7 +8,7 @@ use crate::orders::FlowRef;
 use crate::roster::Role;
 use crate::state::{self, GuestId, HostKey, Phase, State};
 use netweir_control::ServerSettings;
-use netweir_control::protocol::{Flow, Guest, Host, Lane, Layers, Refusal, Server, Stats, Traffic, Vif};
+use netweir_control::protocol::{Flow, Guest, Host, Lane, Layers, Place, Refusal, Server, Stats, Traffic, Vif};
 use netweir_flow::stream::Side;
 use netweir_tree::{Direction, MICROSECOND, VifId};
 use std::cell::Cell;
@@ -21,7 +21,7 @@ impl Controller {
         Guest { id: terms.serial, name: settings.name.clone(), pid: settings.pid, vif: self.spell(terms.vif) }
     }
 
-    fn running(&self) -> impl Iterator<Item = &Visitor> {
+    pub(super) fn running(&self) -> impl Iterator<Item = &Visitor> {
         self.visitors.values().filter(|visitor| !self.state.guest(visitor.id).gone.get())
     }
 
@@ -55,17 +55,37 @@ impl Controller {
     }
 
     /// A guest sees the VIFs above it and those below, but not other guests' subdivisions.
-    pub(super) fn describe_tree(&self, caller: Caller, top: VifId) -> Vec<Vif> {
+    fn sight(&self, caller: Caller) -> impl Fn(&VifId) -> bool {
         let own = if let Caller::Guest(guest, peer) = caller { self.given_vif(guest, peer.pid) } else { VifId::ROOT };
-        let (mut listed, mut next, maker) = (Vec::new(), vec![top], self.maker(caller));
-        while let Some(vif) = next.pop() {
+        let maker = self.maker(caller);
+        move |&vif| {
             let anothers = maker.is_some_and(|maker| ![0, maker].contains(&self.catalog.terms(vif).maker));
-            if (self.catalog.is_within(vif, own) && !anothers) || self.catalog.is_within(own, vif) {
+            (self.catalog.is_within(vif, own) && !anothers) || self.catalog.is_within(own, vif)
+        }
+    }
+
+    pub(super) fn describe_tree(&self, caller: Caller, top: VifId) -> Vec<Vif> {
+        let (mut listed, mut next, sees) = (Vec::new(), vec![top], self.sight(caller));
+        while let Some(vif) = next.pop() {
+            if sees(&vif) {
                 listed.push(vif);
                 next.extend(self.catalog.children(vif).rev());
             }
         }
         self.describe_vifs(listed)
+    }
+
+    pub(super) fn describe_place(&self, caller: Caller, vif: VifId, children: bool) -> Result<Place, String> {
+        let sees = self.sight(caller);
+        let unseen = || format!("there is no VIF {} that a guest may see", self.spell(vif));
+        let children = self.catalog.children(vif).take_while(|_| children).filter(&sees);
+        Ok(Place {
+            vif: self.describe_vifs(Some(vif).filter(&sees)).pop().ok_or_else(unseen)?,
+            user: self.catalog.terms(vif).owner,
+            may_use: self.may_use(caller, vif).is_ok(),
+            may_change: self.may_change(caller, vif).is_ok(),
+            children: children.map(|child| self.catalog.terms(child).name.as_str().into()).collect(),
+        })
     }
 
     fn describe_vifs(&self, vifs: impl IntoIterator<Item = VifId>) -> Vec<Vif> {

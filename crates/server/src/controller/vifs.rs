@@ -75,7 +75,7 @@ impl Controller {
         change: &VifChange,
     ) -> Result<(VifId, Changed), String> {
         self.may_use(caller, parent)?;
-        let name = self.catalog.free_name(parent, if catalog::is_name(wish) { wish } else { "guest" });
+        let name = self.catalog.free_name(parent, if netweir_control::is_name(wish) { wish } else { "guest" });
         let (vif, mut changed) = self.make_vif(caller, parent, &name, Tenure::TRANSIENT, change)?;
         // A flow takes one way through the tree. Only a guest cannot choose it against its owner's matches.
         let passed_by =

@@ -14,7 +14,7 @@ use crate::orders::{self, Order};
 use crate::policy::{Change, GuestTerms, Policies};
 use crate::roster::Roster;
 use crate::state::{GuestId, Handle, Handles, MOST_GUESTS};
-use netweir_control::protocol::{Joined, VifChange};
+use netweir_control::protocol::{Event, Joined, VifChange};
 use netweir_control::{Policy, Settings};
 use netweir_sys::{Errno, Fd, process};
 use netweir_tree::{Shape, VifId};
@@ -136,9 +136,8 @@ impl Visitor {
             return Ok(());
         }
         self.amend(|terms| terms.detour = UNSETTLED);
-        let opened =
-            if self.handles[Handle::LoopbackTap].is_some() { Ok(()) } else { self.open_taps().map_err(describe) };
-        let switched = opened.and_then(|()| detour::switch(&self.settings, self.handles, wanted));
+        let switched =
+            self.open_taps().map_err(describe).and_then(|()| detour::switch(&self.settings, self.handles, wanted));
         switched.map_err(|why| {
             format!("cannot get at the packets of {}: {why}; `weir doctor` may say why", self.settings.name)
         })?;
@@ -146,7 +145,10 @@ impl Visitor {
         Ok(())
     }
 
-    fn open_taps(&mut self) -> netweir_sys::Result<()> {
+    pub fn open_taps(&mut self) -> netweir_sys::Result<()> {
+        if self.handles[Handle::LoopbackTap].is_some() {
+            return Ok(());
+        }
         let taps = detour::open_taps(&self.settings, self.handles)?;
         orders::give_with(&Order::Taps(self.id), &taps.iter().map(Fd::of).collect::<Vec<_>>())?;
         self.handles = self.handles.with(Handle::RelayTap, taps);
@@ -276,6 +278,7 @@ impl Controller {
         }
         visitor.handles = Handles::default().with(Handle::Notices, fds);
         visitor.announce_plan(plan, self.shared.roster);
+        self.chronicle_guest(&visitor, Event::Guest);
         self.visitors.insert(id, visitor);
         let gated = self.catalog.guarded.values().any(Guards::has_gates)
             || self.served_vifs().next().is_some()
@@ -345,12 +348,14 @@ impl Controller {
     /// Forgets the guests that the worker has let go, and what was theirs.
     pub(super) fn see_visitors_off(&mut self) {
         let state = self.state;
-        let left: Vec<_> =
-            self.visitors.extract_if(.., |&id, visitor| state.guest(id).serial.get() != visitor.terms.serial).collect();
-        if left.is_empty() {
+        let has_left = |id: GuestId, visitor: &Visitor| state.guest(id).serial.get() != visitor.terms.serial;
+        if !self.visitors.iter().any(|(&id, visitor)| has_left(id, visitor)) {
             return;
         }
-        for (id, _) in &left {
+        self.chronicle_flows();
+        let left: Vec<_> = self.visitors.extract_if(.., |&id, visitor| has_left(id, visitor)).collect();
+        for (id, visitor) in &left {
+            self.chronicle_guest(visitor, Event::GuestEnd);
             self.detach(|row| row.guest == *id);
             self.policies.guests[id.0].set(GuestTerms::default());
         }

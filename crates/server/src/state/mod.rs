@@ -3,6 +3,7 @@
 //! Plain data without pointers. Only the worker writes it. Any change to the layout,
 //! or to the meaning of a field, needs a new [`VERSION`] and a migration.
 
+mod births;
 mod guest;
 mod outlet;
 mod plugin;
@@ -10,6 +11,7 @@ mod records;
 mod scrutiny;
 mod table;
 
+pub use births::{Birth, Births};
 pub use guest::{Guest, GuestId, Handle, Handles, Machine};
 pub use outlet::{Outlet, Scratch, Subject};
 pub use plugin::{Health, PluginRecord, ServiceSocket};
@@ -90,6 +92,7 @@ pub struct State {
     pub service_sockets: [ServiceSocket; MOST_PLUGINS],
     /// Some are of plug-ins that have gone, and whose threads have not yet.
     pub plugins: Table<PluginRecord, { 2 * MOST_PLUGINS }>,
+    pub births: Births,
 }
 
 /// What the worker is in the middle of. The kernel writes what it hands over straight

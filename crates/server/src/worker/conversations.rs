@@ -172,7 +172,7 @@ impl Worker {
         });
         let id = id.ok_or(Errno::NOBUFS)?;
         let talk = &table[id];
-        self.moor(&talk.berth, whose, remote);
+        self.moor(&talk.berth, whose, crate::state::Birth::new(id, false, protocol, [guest, remote], inbound));
         talk.bytes.iter().for_each(|bytes| bytes.set(0));
         talk.port.set(port.map_or(0, |(port, _)| port));
         let alias = port.map(|(_, real)| real).filter(|&real| real != remote);

@@ -83,7 +83,11 @@ impl Worker {
     ) -> Option<u32> {
         let id = self.flows.slots.take(&self.state.flows)?;
         let flow = self.take_in_hand(id);
-        self.moor(&flow.berth, whose, remote);
+        self.moor(
+            &flow.berth,
+            whose,
+            crate::state::Birth::new(id, true, crate::state::Protocol::TCP, [guest, remote], inbound),
+        );
         flow.stream.clear();
         for side in 0..2 {
             flow.charged[side].set(0);

@@ -17,6 +17,7 @@ mod giving_way;
 mod guests;
 mod held;
 mod inbound;
+mod injection;
 mod internal;
 mod keepalive;
 mod ledger;
@@ -51,6 +52,8 @@ mod token;
 mod tunnels;
 mod twins;
 mod watch;
+
+pub use internal::ends;
 
 use crate::guards::Store;
 use crate::keeper::Shared;

@@ -77,6 +77,7 @@ impl Worker {
             Order::CloseDiversion(row) => {
                 self.diversion_of(VifId(row)).into_iter().for_each(|row| self.close_outlet(row))
             }
+            Order::Inject { guest, up } => self.take_injected(guest, up, fds.first().ok_or(Errno::MFILE)?)?,
             Order::Join(guest) => self.welcome_guest(guest, fds)?,
             Order::Taps(guest) => self.take_taps(guest, fds)?,
             Order::Sort(ref flows) => self.sort_flows(flows),

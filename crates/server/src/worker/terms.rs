@@ -4,11 +4,11 @@ use super::Worker;
 use super::shaping::Waiter;
 use crate::orders::{FlowRef, Sorted};
 use crate::policy::Change;
-use crate::state::{Berth, GuestId, Phase, Protocol, Reading, Verdict};
+use crate::state::{Berth, Birth, GuestId, Phase, Protocol, Reading, Verdict};
 use crate::uplinks::Pacing;
+use netweir_flow::commit;
 use netweir_flow::names::DNS_PORT;
 use netweir_flow::stream::Side;
-use netweir_flow::{Endpoint, commit};
 use netweir_tree::{Block, DEEPEST, Direction, Path, VifId};
 use rustc_hash::FxHashMap;
 
@@ -151,8 +151,8 @@ impl Worker {
     }
 
     /// Gives a new flow its guest's VIF, and has the controller look at it if it may belong elsewhere.
-    pub(super) fn moor(&mut self, berth: &Berth, guest: GuestId, remote: Endpoint) {
-        let terms = &self.guests[guest].terms;
+    pub(super) fn moor(&mut self, berth: &Berth, guest: GuestId, birth: Birth) {
+        let (terms, remote) = (&self.guests[guest].terms, birth.remote);
         berth.generation.set((berth.generation.get() + 1) % super::token::GENERATIONS);
         berth.guest.set(guest);
         berth.vif.set(terms.vif);
@@ -170,6 +170,10 @@ impl Worker {
         self.news |= berth.unsorted.get();
         berth.name.set(self.names.for_berth(self.names.latest(self.serial_of(guest), remote.ip())));
         netweir_tree::add(&self.state.guest(guest).flows, 1);
+        if self.policies.chronicled.get() {
+            let (generation, name) = (berth.generation.get(), berth.name.get());
+            self.state.births.push(Birth { generation, name, guest: self.serial_of(guest), ..birth });
+        }
     }
 
     pub(super) fn review_flows(&mut self) {

@@ -97,7 +97,11 @@ impl Controller {
             self.policies.handed[index].set(row);
             self.handover.register.live.entry(cookie).or_insert((Vec::new(), "connecting")).0.push(index);
             // The worker has counted a client.
-            self.tally(&row, [u64::from(row.inbound == 0 || row.is_mirror()), 0, 0]);
+            let is_new = row.inbound == 0 || row.is_mirror();
+            self.tally(&row, [is_new.into(), 0, 0]);
+            if is_new {
+                self.chronicle_handed(&row);
+            }
         }
         self.handover.register.unread += 1;
         if self.handover.register.unread >= MOST_UNREAD {

@@ -1,16 +1,22 @@
 //! `weir nice`.
 
+mod assembler;
+mod cgroups;
+pub mod foreign;
+mod policer;
+mod processes;
+
 use crate::servers;
 use netweir_control::Rate;
 use netweir_control::protocol::Request;
 
-/// Limit a running guest, or one of its processes with its future children
+/// Limit a running guest or one of its processes; as root, any process with its children
 #[derive(clap::Args)]
 #[command(after_help = "Examples:\n  weir nice 1mbit $(pgrep -n rsync)\n  weir nice none 4242")]
 pub struct Options {
     /// The most that may pass each way, or none
     rate: Rate,
-    /// A process that runs under weir
+    /// A process that runs under weir; for root, any
     #[arg(value_parser = clap::value_parser!(i32).range(1..))]
     pid: i32,
 }
@@ -24,7 +30,5 @@ pub fn main(&Options { rate, pid }: &Options) -> Result<(), String> {
             Err(message) => failure = failure.or(Some(message)),
         }
     }
-    Err(failure.unwrap_or_else(|| {
-        format!("no guest has the process {pid}; only what `weir run` started can be limited, and `weir ls` lists that")
-    }))
+    failure.map_or_else(|| foreign::limit(pid, rate), Err)
 }
