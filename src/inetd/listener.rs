@@ -31,7 +31,7 @@ pub fn bind(service: &Service) -> Result<OwnedFd, Errno> {
     net::bind(&socket, &service.address).map(|()| socket)
 }
 
-/// Prints a line once it listens. It ends by a signal, and its programs go on.
+/// Prints its pid once it listens. It ends by a signal, and its programs go on.
 pub fn serve(service: &Service) -> Result<u8, String> {
     let failed = |errno| format!("{}: cannot listen at {}: {}", service.name, service.address, describe(errno));
     let socket = bind(service).map_err(failed)?;
@@ -43,7 +43,7 @@ pub fn serve(service: &Service) -> Result<u8, String> {
     ends.block_only();
     signal::ignore(libc::SIGCHLD, false);
     let signals = ends.descriptor().map_err(failed)?;
-    output::print("ready\n")?;
+    output::print(&format!("{}\n", std::process::id()))?;
 
     let (most, period) = match service.per_minute {
         Some(most) => (most as usize, 60 * SECOND),

@@ -1,6 +1,7 @@
 //! `weir inetd`: servers that are started on demand, each service as a guest of the shared server.
 
 mod listener;
+mod running;
 mod table;
 
 use crate::policy::PolicyFlags;
@@ -11,15 +12,11 @@ use netweir_control::{Error, Fault, Policy, Rate, text, words};
 use netweir_server::guests::command::describe;
 use netweir_sys::Errno;
 use netweir_sys::signal::{self, Set};
-use std::io::{BufRead, BufReader};
-use std::os::unix::process::CommandExt;
+use running::Running;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
 use table::{Names, Service};
 
 const NAME: &str = "inetd";
-/// Of a service with a rate, beside all those without: it gets its rate, but cannot starve them.
-const WEIGHT: &str = "9";
 
 /// Start servers on demand, as inetd does, with a rate for each connection, each service and all together
 #[derive(clap::Args)]
@@ -79,18 +76,6 @@ fn check(service: &Service) -> Result<(), String> {
     runnable.map_err(|errno| {
         format!("cannot run {}: {}; give an executable's whole path", service.program, describe(errno))
     })
-}
-
-/// A service's `weir run`. If this is dropped it stops listening, and its connections go on.
-struct Running(Service, Child);
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        if let Ok(None) = self.1.try_wait() {
-            signal::send(self.1.id().cast_signed(), libc::SIGTERM);
-            let _ = self.1.wait();
-        }
-    }
 }
 
 struct Inetd {
@@ -158,10 +143,10 @@ impl Inetd {
 
     /// Leaves alone the services that have not changed. Returns why some could not start.
     fn apply(&mut self, services: Vec<(String, Service)>) -> Vec<String> {
-        self.running.retain(|running| services.iter().any(|(_, service)| *service == running.0));
+        self.running.retain(|running| services.iter().any(|(_, service)| *service == running.service));
         let mut failures = Vec::new();
         for (place, service) in services {
-            if self.running.iter().all(|running| running.0 != service) {
+            if self.running.iter().all(|running| running.service != service) {
                 match self.start(service) {
                     Ok(running) => self.running.push(running),
                     Err(why) => failures.push(format!("{place}: {why}")),
@@ -172,50 +157,11 @@ impl Inetd {
     }
 
     fn start(&self, service: Service) -> Result<Running, String> {
-        listener::bind(&service).map_err(|errno| {
-            let fix = if errno == Errno::ACCESS {
-                "use a port from 1024 on, or sudo"
-            } else {
-                "choose another address or port"
-            };
-            format!("cannot listen at {}: {}; {fix}", service.address, describe(errno))
-        })?;
-        let vif = service.vif.as_deref().unwrap_or(&self.path);
-        self.subtree.describe(vif, false).map_err(|error| error.to_string())?;
-        let weir = std::env::current_exe().map_err(describe)?;
-        let port = if service.is_dual && service.address.ip().is_unspecified() {
-            service.address.port().to_string()
-        } else {
-            service.address.to_string()
-        };
-        let mut command = Command::new(&weir);
-        command.args([
-            "run",
-            "--name",
-            &service.name,
-            "--vif",
-            vif,
-            "-p",
-            &(port + if service.is_stream { "" } else { "/udp" }),
-        ]);
-        if service.total.0.is_some() {
-            command.args(["--rate", &service.total.to_string()]);
-        }
-        if self.is_limited && service.vif.is_none() && service.each.0.or(service.total.0).is_some() {
-            command.args(["--weight", WEIGHT]);
-        }
-        // Only exact pids hold a datagram that is sent and forgotten to its connection's rate.
-        command.args(service.each.0.map(|_| "--pids"));
-        command.arg("--").arg(weir).args(["inetd", "--service", &serde_json::to_string(&service).unwrap_or_default()]);
-        netweir_sys::process::end_with_us(&mut command);
-        let child = command.process_group(0).stdin(Stdio::null()).stdout(Stdio::piped()).spawn().map_err(describe)?;
-        let (mut running, mut line) = (Running(service, child), String::new());
-        let _ = running.1.stdout.take().map(|said| BufReader::new(said).read_line(&mut line));
-        if line.is_empty() { Err(format!("{} did not start", running.0.name)) } else { Ok(running) }
+        Running::start(service, &self.subtree, &self.path, self.is_limited)
     }
 
     fn announce(&self) {
-        let names: Vec<_> = self.running.iter().map(|running| running.0.name.as_str()).collect();
+        let names: Vec<_> = self.running.iter().map(|running| running.service.name.as_str()).collect();
         output::say(&format!(
             "serving {} in {}",
             if names.is_empty() { "nothing".into() } else { names.join(", ") },
@@ -225,8 +171,8 @@ impl Inetd {
 
     /// Starts again the services whose listeners have been killed.
     fn mourn(&mut self) -> Result<(), String> {
-        let ended: Vec<_> = self.running.extract_if(.., |running| !matches!(running.1.try_wait(), Ok(None))).collect();
-        for Running(service, _) in &ended {
+        let ended: Vec<_> = self.running.extract_if(.., Running::has_ended).map(|it| it.service.clone()).collect();
+        for service in ended {
             output::say(&format!("the listener of {} has died; it is started again", service.name));
             std::thread::sleep(std::time::Duration::from_millis(500));
             let running = self.start(service.clone()).map_err(|why| format!("{}: {why}", service.name))?;

@@ -47,11 +47,11 @@ pub struct Links(BTreeMap<Attached, Link>);
 fn vif_at(target: &Path, mount_point: &Path, top: &str) -> Option<String> {
     let inside = match target.strip_prefix("..") {
         Ok(inside) => inside.to_owned(),
-        // Not all of it at once, which would be a request to ourselves.
+        // No further than the mount, in which a request of our own could wait for this one.
         Err(_) => {
             let mut ancestors: Vec<_> = target.ancestors().filter(|it| it.is_absolute()).collect();
             ancestors.reverse();
-            let is_the_mount = |it: &&Path| super::resolve_parent(it).is_ok_and(|it| it == mount_point);
+            let is_the_mount = |it: &&Path| it.canonicalize().is_ok_and(|it| it == mount_point);
             target.strip_prefix(ancestors.into_iter().find(is_the_mount)?).ok()?.to_owned()
         }
     };

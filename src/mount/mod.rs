@@ -66,13 +66,11 @@ pub fn main(options: &Options) -> Result<u8, String> {
 
 /// Its whole path, even if its file system no longer answers.
 fn resolve(directory: &Path) -> io::Result<PathBuf> {
-    directory.canonicalize().or_else(|_| resolve_parent(directory))
-}
-
-fn resolve_parent(directory: &Path) -> io::Result<PathBuf> {
-    let whole = std::path::absolute(directory)?;
-    let (parent, name) = whole.parent().zip(whole.file_name()).ok_or(ErrorKind::NotFound)?;
-    Ok(parent.canonicalize()?.join(name))
+    directory.canonicalize().or_else(|error| {
+        let whole = std::path::absolute(directory)?;
+        let (parent, name) = whole.parent().zip(whole.file_name()).ok_or(error)?;
+        Ok(parent.canonicalize()?.join(name))
+    })
 }
 
 fn is_ours(directory: &Path) -> bool {

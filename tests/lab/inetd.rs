@@ -95,8 +95,14 @@ fn a_datagram_service_gets_its_socket_and_clients_over_a_limit_wait() {
 
 #[test]
 fn sighup_changes_only_what_has_changed_and_a_mistake_nothing() {
+    for words in ["", "--allow none"] {
+        reloads(words);
+    }
+}
+
+fn reloads(words: &str) {
     let scene = Scene::new();
-    let (mut inetd, pid) = start(&scene, Scene::host, "7001 tcp /bin/cat cat\n7002 tcp /bin/cat cat", "");
+    let (mut inetd, pid) = start(&scene, Scene::host, "7001 tcp /bin/cat cat\n7002 tcp /bin/cat cat", words);
     let mut open = client(&scene, "$HOST 7002");
     scene.write("inetd.conf", "7001 tcp /bin/cat cat\n7002 tcp /bin/nothing");
     scene.host(&format!("kill -HUP {pid}")).run();

@@ -158,6 +158,7 @@ fn tcpdump_reads_the_port_and_can_be_interrupted() {
     let mut tcpdump = scene.host("exec tcpdump -lnr net/a/port -c1 udp 2>&1").start();
     assert!(tcpdump.answer().starts_with("reading from"));
     let _server = scene.datagram_peer(7000, &mut guest);
+    guest.does("send seen");
     assert!(tcpdump.answer().contains("198.51.100.7.7000"));
     tcpdump.exits();
     scene.host("timeout 0.3 cat net/a/port | wc -c").prints("24");

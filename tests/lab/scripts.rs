@@ -77,7 +77,7 @@ fn an_error_names_its_line_and_caps_cannot_be_caught() {
         ("weir.on('gust', () => {})", "choose from guest"),
         ("import 'fs'", "fs"),
         ("const f = () => f() + 1; f()", "stack"),
-        ("\nfor (;;) try { for (;;); } catch {}", "s.js:2:"),
+        ("\nfor (;;) try { for (;;) Math.abs(1); } catch {}", "s.js:2:"),
         ("setTimeout(() => { for (;;) try { weir.root.rate } catch {} })", "--max-time"),
         ("const f = () => Promise.resolve().then(f); f()", "--max-"),
         ("/^(a+)+$/.test('a'.repeat(99) + 'b')", "--max-time"),

@@ -8,6 +8,7 @@ mod agent;
 mod clock;
 mod contender;
 mod duel;
+mod etcd;
 mod findings;
 mod machine;
 mod markdown;
@@ -94,6 +95,10 @@ fn benchmark(options: &Options) -> Result<()> {
             Section::Viflets => ("viflets", sections::viflets::run(&field, options)),
             Section::Injection => ("injection", sections::injection::run(&field, options)?),
             Section::Relays => ("relays", sections::relays::run(&field, options)),
+            Section::Files => ("files", sections::files::run(&field)),
+            Section::Foreign => ("foreign", sections::foreign::run(&field)),
+            Section::Fleet => ("fleet", sections::fleet::run(&field)),
+            Section::Multitude => ("multitude", sections::multitude::run(&field)),
             Section::Contention => ("contention", sections::contention::run(&field, options)?),
         };
         json[name] = report.json;

@@ -104,6 +104,14 @@ pub enum Section {
     Relays,
     /// The same relays beside busy threads, with and without real time, with plots
     Contention,
+    /// The time of a change through `weir mount`
+    Files,
+    /// The rate of a process that root limits with `weir nice`
+    Foreign,
+    /// Three hosts that shift a rate between them through etcd
+    Fleet,
+    /// etcd's load under 1000 simulated hosts
+    Multitude,
 }
 
 #[derive(Args)]

@@ -1,4 +1,4 @@
-//! Calls to the shared server, on one connection.
+//! Calls to the shared server: on one connection, or through its files.
 
 use crate::clock;
 use anyhow::{Context, Error, Result, bail};
@@ -29,4 +29,12 @@ pub fn time(calls: Vec<Request>) -> Result<Vec<f64>> {
         }
     };
     calls.into_iter().map(call).collect()
+}
+
+pub fn time_writes(path: &str, texts: &[String]) -> Result<Vec<f64>> {
+    let write = |text| {
+        let start = clock::now();
+        std::fs::write(path, text).with_context(|| format!("cannot write {path}")).map(|()| clock::now() - start)
+    };
+    texts.iter().map(write).collect()
 }

@@ -189,6 +189,11 @@ pub enum Request {
     Control {
         calls: Vec<netweir_control::protocol::Request>,
     },
+    /// Opens, writes and closes a file for each text. Answers with the seconds that each took.
+    WriteFile {
+        path: String,
+        texts: Vec<String>,
+    },
     /// Answers with every other process in the lab.
     Processes,
     /// Answers with the CPU seconds so far of the lab's living processes that are not load.
@@ -228,6 +233,7 @@ impl Agent {
     fn answer(&mut self, request: Request) -> Result<Value> {
         let Self { servers, connections, datagrams } = self;
         Ok(match request {
+            Request::WriteFile { path, texts } => to_value(control::time_writes(&path, &texts)?),
             Request::Run { argv, limit } => to_value(programs::output(&argv, limit)?),
             Request::TimeStarts { argv, env, seconds } => to_value(programs::time_starts(&argv, &env, seconds)?),
             Request::Serve { service, address } => {

@@ -18,9 +18,16 @@ const CALLS: u64 = 5000;
 const MOST_US: f64 = 100.0;
 
 #[derive(Serialize)]
-struct Figures {
-    median_us: f64,
-    p99_us: f64,
+pub struct Figures {
+    pub median_us: f64,
+    pub p99_us: f64,
+}
+
+impl Figures {
+    pub fn of(seconds: &[f64]) -> Result<Figures> {
+        let at = |percent| percentile(seconds.iter().map(|seconds| seconds * 1e6), percent).context("no call was made");
+        Ok(Figures { median_us: at(50)?, p99_us: at(99)? })
+    }
 }
 
 pub fn run(field: &Field) -> Report {
@@ -41,7 +48,5 @@ fn measure(field: &Field, vifs: usize) -> Result<Figures> {
     let ((mut testbed, mut user), vif) = (tree(field, vifs)?, vifs - 1);
     let _flow = Transfer::open(&mut testbed, &field.weirs[0].with(&format!("--vif /v{vif}")), Direction::Down, 1)?;
     let calls = (0..CALLS).map(|call| Call::SetVif(rate_of(vif, 10_000_000 + call * 1000))).collect();
-    let times: Vec<f64> = user.ask(Request::Control { calls })?;
-    let at = |percent| percentile(times.iter().map(|seconds| seconds * 1e6), percent).context("no call was made");
-    Ok(Figures { median_us: at(50)?, p99_us: at(99)? })
+    Figures::of(&user.ask::<Vec<f64>>(Request::Control { calls })?)
 }

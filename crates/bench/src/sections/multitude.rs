@@ -1,0 +1,129 @@
+//! What 1000 hosts cost etcd. The scripts and etcd are real; the hosts' traffic is simulated.
+
+use super::Report;
+use crate::contender::Field;
+use crate::etcd;
+use crate::findings::Findings;
+use crate::markdown::figure;
+use crate::testbed::{Testbed, weir_path};
+use crate::verdict::Verdict;
+use anyhow::{Context, Result, ensure};
+use netweir_lab::{ETCD, Process};
+use serde::Serialize;
+use std::time::{Duration, SystemTime};
+
+const HOSTS: u32 = 1000;
+const TOTAL: f64 = 10e9;
+/// In milliseconds.
+const PERIOD: u32 = 10_000;
+const PERIODS: u32 = 3;
+/// Hosts come in groups, since each arrival is news for all who are there.
+const GROUP: u32 = 50;
+const MOST_SECONDS_TO_JOIN: u32 = 120;
+
+#[derive(Serialize)]
+struct Figures {
+    writes: f64,
+    events: f64,
+    kilobytes: f64,
+    cores: f64,
+    megabytes: f64,
+    /// After a shift, until the sum stays within 5 % of the total. The slowest.
+    seconds: f64,
+}
+
+pub fn run(field: &Field) -> Report {
+    let mut findings =
+        Findings::new(&["script", "writes/s", "events/s", "kB/s sent", "etcd's cores", "etcd's MB", "follows in, s"]);
+    for (name, source) in [("even.js", etcd::EVEN), ("demand.js", etcd::DEMAND)] {
+        let shifts = name == "demand.js";
+        findings.add(&[name], measure(field, source, shifts), |it| {
+            let cells = [it.writes, it.events, it.kilobytes, it.cores, it.megabytes]
+                .into_iter()
+                .chain(shifts.then_some(it.seconds));
+            (cells.map(figure).collect(), shifts.then(|| Verdict::of_bound(it.seconds <= 2.0)))
+        });
+    }
+    let method = format!(
+        "{HOSTS} `weir script` processes and one etcd, all on this machine, with simulated VIFs and leases of 30 s. Every {} s,\n\
+         another tenth of the hosts wants all of {} Gbit/s. The figures are etcd's own, over {PERIODS} such shifts after all have joined.",
+        PERIOD / 1000,
+        TOTAL / 1e9
+    );
+    findings.report("A thousand hosts", &method)
+}
+
+fn milliseconds() -> f64 {
+    SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs_f64() * 1e3
+}
+
+fn sleep_until(time: f64) {
+    std::thread::sleep(Duration::from_secs_f64((time - milliseconds()).max(0.0) / 1e3));
+}
+
+/// Each change's time, host and rate, in order.
+fn changes(testbed: &Testbed) -> Result<Vec<[f64; 3]>> {
+    let text = std::fs::read_to_string(testbed.lab.path("rates"))?;
+    let numbers =
+        |line: &str| line.split(' ').map(|word| word.parse().ok()).collect::<Option<Vec<_>>>()?.try_into().ok();
+    let mut changes: Vec<[f64; 3]> = text.lines().filter_map(numbers).collect();
+    changes.sort_by(|a, b| a[0].total_cmp(&b[0]));
+    Ok(changes)
+}
+
+/// The seconds after `start` until the rates of the hosts that `count` stay within 5 % of the total, up to `end`.
+fn settling(changes: &[[f64; 3]], [start, end]: [f64; 2], counts: impl Fn(f64) -> bool) -> f64 {
+    let (mut rates, mut sum, mut settled) = (std::collections::HashMap::new(), 0.0, start);
+    let is_off = |sum: f64| (sum / TOTAL - 1.0).abs() > 0.05;
+    for &[time, host, rate] in changes.iter().filter(|change| change[0] < end && counts(change[1])) {
+        settled = if is_off(sum) { settled.max(time) } else { settled };
+        sum += rate - rates.insert(host.to_bits(), rate).unwrap_or(0.0);
+    }
+    ((if is_off(sum) { end } else { settled }) - start) / 1e3
+}
+
+fn measure(field: &Field, source: &str, shifts: bool) -> Result<Figures> {
+    let testbed = Testbed::new(field)?;
+    etcd::start(&testbed)?;
+    std::fs::write(testbed.lab.path("script.js"), [include_str!("simulated.js"), source].concat())?;
+    let script =
+        format!("{} script --etcd {ETCD} --lease 30s script.js /f {TOTAL}bit fleet $host {PERIOD}", weir_path(0));
+    for first in (0..HOSTS).step_by(GROUP as usize) {
+        let (last, joined) = (first + GROUP - 1, "$(cut -d' ' -f2 rates | sort -u | wc -l)");
+        let line = format!(
+            "touch rates; for host in $(seq {first} {last}); do {script} >>rates 2>>errors & done; until [ {joined} -gt {last} ]; do sleep 0.5; done"
+        );
+        Process::spawn(testbed.lab.host("sh").args(["-ec", &line]))?
+            .finish(Duration::from_secs(MOST_SECONDS_TO_JOIN.into()))?
+            .succeeded()?;
+    }
+    let period = f64::from(PERIOD);
+    let start = (milliseconds() / period + 1.0).ceil() * period;
+    let end = start + period * f64::from(PERIODS);
+    sleep_until(start - 200.0);
+    let before = etcd::metrics(&testbed)?;
+    sleep_until(end - 200.0);
+    let (after, changes) = (etcd::metrics(&testbed)?, changes(&testbed)?);
+    let errors = std::fs::read_to_string(testbed.lab.path("errors"))?;
+    ensure!(
+        errors.is_empty(),
+        "{} scripts complained: {}",
+        errors.lines().count(),
+        errors.lines().next().unwrap_or_default()
+    );
+    ensure!(shifts || settling(&changes, [start, end], |_| true) == 0.0, "the shares do not add up");
+
+    let now = |name: &str| after.get(name).copied().with_context(|| format!("etcd has no metric {name}"));
+    let growth =
+        |name: &str| Ok::<_, anyhow::Error>((now(name)? - before.get(name).unwrap_or(&0.0)) * 1e3 / (end - start));
+    let follow =
+        |from: f64| settling(&changes, [from, from + period - 200.0], |host| host % 10.0 == from / period % 10.0);
+    Ok(Figures {
+        writes: growth("etcd_mvcc_put_total")?,
+        events: growth("etcd_debugging_mvcc_events_total")?,
+        kilobytes: growth("etcd_network_client_grpc_sent_bytes_total")? / 1e3,
+        cores: growth("process_cpu_seconds_total")?,
+        megabytes: now("process_resident_memory_bytes")? / 1e6,
+        seconds: (0..PERIODS).map(|shift| follow(start + period * f64::from(shift))).fold(0.0, f64::max),
+    })
+}
