@@ -73,7 +73,9 @@ function measure() {
   });
   before = now;
   const flips = claim.some((wish, way) => (wish === null) !== (last[way] === null));
-  const drifts = claim.some((wish, way) => Math.abs((wish ?? 0) - (last[way] ?? 0)) > 0.1 * (last[way] ?? 0) + (0.01 * total) / hosts.size);
+  const drifts = claim.some(
+    (wish, way) => Math.abs((wish ?? 0) - (last[way] ?? 0)) > 0.1 * (last[way] ?? 0) + (0.01 * total) / hosts.size,
+  );
   if (flips || (drifts && now.time - claimed > QUIET_MS * hosts.size)) [claims.value, claimed] = [claim, now.time];
 }
 

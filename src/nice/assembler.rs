@@ -6,6 +6,7 @@ pub const ADD: u8 = 0x07;
 pub const SUBTRACT: u8 = 0x17;
 pub const MULTIPLY: u8 = 0x27;
 pub const DIVIDE: u8 = 0x37;
+pub const SHIFT_RIGHT: u8 = 0x77;
 const MOVE: u8 = 0xb7;
 const BY_REGISTER: u8 = 0x08;
 

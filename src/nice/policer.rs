@@ -17,8 +17,10 @@ const HOOKS: [Hook; 2] = [Hook::Egress, Hook::Ingress];
 
 /// In nanoseconds: how much an idle process may save up.
 const BURST: i32 = 50_000_000;
-/// After a drop, TCP may be silent for several of its timeouts, and may make up for so much of that.
+/// After a drop TCP falls silent, or slows down too much. It may make up for so much of that,
 const AMENDS: i32 = 2_000_000_000;
+/// until it pauses for this long though its last packet passed.
+const PAUSE: i32 = 500_000_000;
 /// Acknowledgements pass in debt, so that a full direction does not stall the other.
 const SMALL_PACKET: i32 = 128;
 const MOST_DEBT: i32 = 1_000_000_000;
@@ -38,7 +40,8 @@ pub struct Terms {
 #[repr(C)]
 pub struct Bucket {
     paid_until: u64,
-    last_drop: u64,
+    /// Until then it may make amends.
+    owed_until: i64,
     pub bytes: u64,
     pub drops: u64,
 }
@@ -150,17 +153,19 @@ impl Policer {
             .apply(SUBTRACT, debt, now);
         code.jump(AT_MOST, debt, 0, InCredit).jump(ABOVE, size, SMALL_PACKET, Drop).jump(AT_MOST, debt, MOST_DEBT, Pay);
 
-        code.label(Drop).store(bucket, offset_of!(Bucket, last_drop), now);
+        code.label(Drop).set(scratch, -1).with(SHIFT_RIGHT, scratch, 1).store(
+            bucket,
+            offset_of!(Bucket, owed_until),
+            scratch,
+        );
         // Going out, 0 would make `send` fail with EPERM, where 2 is a full queue.
         code.set(scratch, 1)
             .add_to(bucket, offset_of!(Bucket, drops), scratch)
             .exit(2 * i32::from(hook == Hook::Egress));
 
-        code.label(InCredit).set(saved, -AMENDS).load(scratch, bucket, offset_of!(Bucket, last_drop));
-        code.apply(SUBTRACT, scratch, now)
-            .with(ADD, scratch, AMENDS)
-            .jump(ABOVE, scratch, -AMENDS, Cap)
-            .set(saved, -BURST);
+        code.label(InCredit).set(saved, -BURST).load(scratch, bucket, offset_of!(Bucket, owed_until));
+        code.apply(SUBTRACT, scratch, now).jump(AT_MOST, scratch, 0, Cap).set(saved, -AMENDS);
+        code.copy(scratch, now).with(ADD, scratch, PAUSE).store(bucket, offset_of!(Bucket, owed_until), scratch);
         code.label(Cap).apply(SUBTRACT, debt, saved).jump(ABOVE, debt, 0, Pay);
         code.apply(ADD, now, saved).store(bucket, offset_of!(Bucket, paid_until), now);
 

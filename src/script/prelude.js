@@ -2,7 +2,7 @@
 // It returns the functions that the engine steps the script with.
 
 // oxlint-disable-next-line no-unused-expressions -- It is this file's value.
-(/** @param {(call: string) => string} host */ (host) => {
+/** @param {(call: string) => string} host */ (host) => {
   "use strict";
   const { parse, stringify } = JSON;
   /** @type {(call: unknown) => any} */
@@ -30,7 +30,8 @@
   const toText = (name, value) => {
     if (value === null || value === false) return name === "allow" ? "all" : "none";
     if (value === true && name in WHEN_TRUE) return WHEN_TRUE[name];
-    if (Array.isArray(value)) return LISTS.includes(name) ? value.join("\n") : value.map((one) => toText(name, one)).join(",");
+    if (Array.isArray(value))
+      return LISTS.includes(name) ? value.join("\n") : value.map((one) => toText(name, one)).join(",");
     if (typeof value === "number" && RATES.includes(name)) {
       if (!(value >= 0)) throw new RangeError(`${name}: ${value} is no rate; give bits per second, or null`);
       if (value === Infinity || (value === 0 && name === "min")) return "none";
@@ -91,7 +92,13 @@
     get counters() {
       const { up, down, guests, flows } = ask("describe", { path: this.id }).vif;
       /** @type {(lane: Record<string, unknown>) => object} */
-      const pick = ({ bytes, packets, drops, queue_delay_us, filter_counters }) => ({ bytes, packets, drops, queue_delay_us, filter_counters });
+      const pick = ({ bytes, packets, drops, queue_delay_us, filter_counters }) => ({
+        bytes,
+        packets,
+        drops,
+        queue_delay_us,
+        filter_counters,
+      });
       return { up: pick(up), down: pick(down), guests, flows };
     }
     /** @param {string} path */
@@ -169,7 +176,10 @@
   const flowOf = (flow) => {
     const [vif, local, remote] = [new Vif(plain(flow.vif)), endOf(flow.local), endOf(flow.remote)];
     const ends = `host ${remote.address} and port ${local.port} and port ${remote.port}`;
-    const kill = () => vif.kill(flow.protocol === "icmp" ? `not tcp and not udp and host ${remote.address}` : `${flow.protocol} and ${ends}`);
+    const kill = () =>
+      vif.kill(
+        flow.protocol === "icmp" ? `not tcp and not udp and host ${remote.address}` : `${flow.protocol} and ${ends}`,
+      );
     return Object.freeze({ ...flow, vif, local, remote, kill });
   };
 
@@ -195,13 +205,15 @@
     for (const callback of callbacks ?? []) due.push(() => callbacks?.has(callback) && callback(make()));
   };
   /** @type {(repeats: boolean) => (callback: Function, delay?: number, ...rest: unknown[]) => number} */
-  const timer = (repeats) => (callback, delay, ...rest) => {
-    const wait = Math.max(Number(delay ?? 0), 1);
-    if (Number.isNaN(wait)) throw new TypeError("a timer takes a number of milliseconds");
-    const run = mustBeCallable(callback).bind(undefined, ...rest);
-    timers.set(++lastTimer, { time: call("now") + wait, period: repeats ? wait : null, run });
-    return lastTimer;
-  };
+  const timer =
+    (repeats) =>
+    (callback, delay, ...rest) => {
+      const wait = Math.max(Number(delay ?? 0), 1);
+      if (Number.isNaN(wait)) throw new TypeError("a timer takes a number of milliseconds");
+      const run = mustBeCallable(callback).bind(undefined, ...rest);
+      timers.set(++lastTimer, { time: call("now") + wait, period: repeats ? wait : null, run });
+      return lastTimer;
+    };
   /** @type {(id: number) => void} */
   const clear = (id) => void timers.delete(id);
 
@@ -261,7 +273,8 @@
     flows: () => root().flows(),
     /** @param {string} kind @param {Function} callback */
     on(kind, callback) {
-      if (!Object.hasOwn(EVENTS, kind)) throw new TypeError(`there is no event ${kind}; choose from ${Object.keys(EVENTS).join(", ")}`);
+      if (!Object.hasOwn(EVENTS, kind))
+        throw new TypeError(`there is no event ${kind}; choose from ${Object.keys(EVENTS).join(", ")}`);
       call("listen");
       return listen(kind, callback);
     },
@@ -276,15 +289,27 @@
   /** @type {(value: unknown) => string} */
   const show = (value) => {
     try {
-      return typeof value !== "object" || value instanceof Error || value instanceof Vif ? String(value) : stringify(value instanceof Map || value instanceof Set ? [...value] : value);
+      return typeof value !== "object" || value instanceof Error || value instanceof Vif
+        ? String(value)
+        : stringify(value instanceof Map || value instanceof Set ? [...value] : value);
     } catch {
       return String(value);
     }
   };
   /** @type {(stream: string) => (...values: unknown[]) => void} */
-  const printer = (stream) => (...values) => void call({ [stream]: values.map(show).join(" ").toWellFormed() });
+  const printer =
+    (stream) =>
+    (...values) =>
+      void call({ [stream]: values.map(show).join(" ").toWellFormed() });
   const console = { log: printer("print"), info: printer("print"), warn: printer("warn"), error: printer("warn") };
-  Object.assign(globalThis, { weir, console, setTimeout: timer(false), setInterval: timer(true), clearTimeout: clear, clearInterval: clear });
+  Object.assign(globalThis, {
+    weir,
+    console,
+    setTimeout: timer(false),
+    setInterval: timer(true),
+    clearTimeout: clear,
+    clearInterval: clear,
+  });
 
   /** Notes what the news and the time have made due. Gives the number of callbacks that wait. */
   const gather = (/** @type {string} */ news) => {
@@ -292,7 +317,9 @@
     const { events, tuples } = parse(news);
     for (const [[kind, details]] of events.map(Object.entries)) tell(kind, () => EVENTS[kind](details));
     for (const name of tuples) tell(`/${name}`, () => new Tuple(name));
-    for (const [id, timer] of [...timers].filter(([, { time }]) => time <= now).sort(([, a], [, b]) => a.time - b.time)) {
+    for (const [id, timer] of [...timers]
+      .filter(([, { time }]) => time <= now)
+      .sort(([, a], [, b]) => a.time - b.time)) {
       due.push(() => {
         if (!timers.has(id)) return;
         if (timer.period === null) timers.delete(id);
@@ -311,4 +338,4 @@
     return timers.size > 0 || [...listeners.values()].some((callbacks) => callbacks.size > 0) ? wait : undefined;
   };
   return { gather, runOne, patience };
-});
+};

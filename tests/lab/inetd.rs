@@ -112,8 +112,11 @@ fn reloads(words: &str) {
     inetd.ends_with("weir: serving 7002 in /inetd");
     let _new = client(&scene, "$HOST 7002");
     assert!(places(&scene, 7002).iter().any(|(_, rate)| rate == 1_000_000));
-    open.does("send still");
-    open.answers("recv", "still");
+    if words.is_empty() {
+        open.does("send still");
+    }
+    // An allow-list keeps no connection to a port that its guest no longer publishes.
+    open.answers("recv", if words.is_empty() { "still" } else { "ECONNRESET" });
     scene.far_peer().answers("connect $HOST 7001", "ECONNREFUSED");
 
     scene.host(&format!("kill -KILL {pid}")).run();

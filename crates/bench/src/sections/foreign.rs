@@ -16,7 +16,7 @@ use serde::Serialize;
 use std::time::Duration;
 
 const SETTLE: f64 = 2.0;
-const SECONDS: f64 = 10.0;
+const SECONDS: f64 = 30.0;
 const TOLERANCE: f64 = 0.1;
 
 #[derive(Serialize)]
@@ -28,11 +28,12 @@ struct Figures {
 pub fn run(field: &Field) -> Report {
     let mut findings =
         Findings::new(&["Mbit/s", "round trip, ms", "connections", "direction", "share of the rate", "busiest second"]);
-    for (milliseconds, connections) in [(0, 1), (0, 8), (50, 1), (50, 8)] {
-        let cases = [1, 10, 100].into_iter().flat_map(|rate| [Direction::Up, Direction::Down].map(|way| (rate, way)));
-        for (rate, direction, result) in
-            at_once(cases, |(rate, way)| (rate, way, measure(field, rate, milliseconds, connections, way)))
-        {
+    for milliseconds in [0, 50] {
+        let loads = [(1, 1), (10, 1), (10, 8), (100, 1), (100, 8)].into_iter();
+        let cases = loads.flat_map(|(rate, count)| [Direction::Up, Direction::Down].map(|way| (rate, count, way)));
+        let results =
+            at_once(cases, |case @ (rate, count, way)| (case, measure(field, rate, milliseconds, count, way)));
+        for ((rate, connections, direction), result) in results {
             let case = [
                 rate.to_string(),
                 milliseconds.to_string(),

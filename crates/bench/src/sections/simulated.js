@@ -6,7 +6,8 @@ const simulated = { bits: 0, bytes: 0, time: Date.now() };
 
 function advance() {
   const now = Date.now();
-  if (Math.floor(now / PERIOD_MS) % 10 === NUMBER % 10) simulated.bytes += (simulated.bits * (now - simulated.time)) / 8000;
+  if (Math.floor(now / PERIOD_MS) % 10 === NUMBER % 10)
+    simulated.bytes += (simulated.bits * (now - simulated.time)) / 8000;
   simulated.time = now;
 }
 
