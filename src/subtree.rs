@@ -1,8 +1,8 @@
 //! A VIF and all below it, for clients that stay: it is found again after its server has been restarted.
 
 use crate::servers;
-use netweir_control::protocol::{Place, Request, Server};
-use netweir_control::{Client, Error};
+use netweir_control::protocol::{Changed, Place, Request, Server, VifChange};
+use netweir_control::{Client, Error, Fault};
 use serde::de::DeserializeOwned;
 use std::path::PathBuf;
 
@@ -44,6 +44,16 @@ impl Subtree {
 
     pub fn ask<T: DeserializeOwned>(&self, request: Request) -> Result<T, Error> {
         self.client()?.ask(request)
+    }
+
+    /// Also gives whether it was made.
+    pub fn make_or_change(&self, change: VifChange) -> Result<(Changed, bool), Error> {
+        match self.ask(Request::AddVif(change.clone())) {
+            Err(Error::Refused(why)) if Fault::of(&why) == Fault::Exists => {
+                Ok((self.ask(Request::SetVif(change))?, false))
+            }
+            made => Ok((made?, true)),
+        }
     }
 
     pub fn describe(&self, path: &str, children: bool) -> Result<Place, Error> {

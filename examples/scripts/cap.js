@@ -5,7 +5,7 @@
 //     weir script cap.js /kids 2GB 256kbit
 
 const [path, size = "", slow] = weir.args;
-const parts = /^([\d.]+) ?([kMGT])B$/i.exec(size);
+const parts = /^(\d+(?:\.\d+)?) ?([kMGT])B$/i.exec(size);
 if (!parts) throw new Error("give a VIF and a day's data, like /kids 500MB");
 const allowance = Number(parts[1]) * 1000 ** ("KMGT".indexOf(parts[2].toUpperCase()) + 1);
 

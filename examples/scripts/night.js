@@ -23,8 +23,9 @@ function follow() {
   const date = new Date();
   const now = date.getHours() * 60 + date.getMinutes();
   const isNight = dusk <= dawn ? dusk <= now && now < dawn : dusk <= now || now < dawn;
-  if (isNight === wasNight) return;
+  // Each time, since the server may have been restarted.
   vif.rate = isNight ? null : byDay;
+  if (isNight === wasNight) return;
   console.log(isNight ? `night: ${vif} has no limit` : `day: ${vif} has ${rate}`);
   wasNight = isNight;
 }

@@ -6,10 +6,14 @@ use std::ops::Range;
 /// They come before a command's name.
 const KEYWORDS: [&str; 10] = ["!", "{", "time", "if", "then", "elif", "else", "while", "until", "do"];
 
+/// They begin no simple command.
+const COMPOUND: [&str; 7] = ["for", "select", "case", "function", "coproc", "[[", "repeat"];
+/// What follows these is not read as commands are.
+const BEYOND_US: [&str; 5] = ["<<", "=(", "()", "((", ">|"];
+
 type Word = Range<usize>;
 
-/// The words of each simple command, also of those in parentheses. `None` if the line is not whole, or has a
-/// here-document, whose text is no command.
+/// The words of each simple command, also of those in parentheses. `None` if the line is not whole, or not plain.
 fn commands(line: &str) -> Option<Vec<Vec<Word>>> {
     let (mut all, mut outer, mut words, mut start) = (Vec::new(), Vec::new(), Vec::new(), None);
     let (bytes, mut at) = (line.as_bytes(), 0);
@@ -18,7 +22,8 @@ fn commands(line: &str) -> Option<Vec<Vec<Word>>> {
         let redirects = byte == b'&' && (bytes.get(at + 1) == Some(&b'>') || line[..at].ends_with(['>', '<']));
         let ends_command = b"\n;|&)".contains(&byte) && !redirects;
         match byte {
-            b'<' if line[at..].starts_with("<<") => return None,
+            b'{' if line[..at].ends_with('$') && !is_flat(&bytes[at..]) => return None,
+            _ if BEYOND_US.iter().any(|sign| bytes[at..].starts_with(sign.as_bytes())) => return None,
             b'#' if start.is_none() => at += line[at..].find('\n').unwrap_or(line.len() - at) - 1,
             b'(' => outer.push((std::mem::take(&mut words), start.take().unwrap_or(at))),
             _ if ends_command || b" \t".contains(&byte) => words.extend(start.take().map(|start| start..at)),
@@ -49,11 +54,18 @@ fn last_of_token(bytes: &[u8], mut at: usize) -> Option<usize> {
             match *bytes.get(at)? {
                 b'\\' if escapes => at += 1,
                 byte if byte == first => return Some(at),
+                // Quotes may nest there.
+                b'(' | b'{' if first == b'"' && bytes[at - 1] == b'$' && !is_flat(&bytes[at..]) => return None,
                 _ => {}
             }
         },
         _ => Some(at),
     }
+}
+
+/// Whether a `$(` or `${` is closed before any quote.
+fn is_flat(rest: &[u8]) -> bool {
+    rest[1..].iter().find(|byte| b"(){}\"'`\\ ".contains(byte)).is_some_and(|byte| b")}".contains(byte))
 }
 
 fn is_an_assignment(word: &str) -> bool {
@@ -70,6 +82,9 @@ pub fn rewrite(line: &str) -> String {
     for words in commands(line).unwrap_or_default() {
         let words = words.iter().skip_while(|word| KEYWORDS.contains(&text(word)) || is_an_assignment(text(word)));
         let words: Vec<_> = words.collect();
+        if words.first().is_some_and(|word| COMPOUND.contains(&text(word)) || text(word).starts_with('-')) {
+            continue;
+        }
         let is_last = |index: usize| words.get(index + 1).is_none_or(|next| is_a_redirection(text(next)));
         let rate =
             |index: usize| text(words[index]).strip_prefix('@').filter(|it| matches!(it.parse(), Ok(Rate(Some(_)))));
@@ -95,7 +110,7 @@ mod tests {
     #[test]
     fn a_rate_holds_for_the_command_that_it_ends() {
         for (line, expected) in [
-            ("curl $url @512Kbps", "W 512Kbps -- curl $url"),
+            ("curl $url \"${a}\" ${b} @512Kbps", "W 512Kbps -- curl $url \"${a}\" ${b}"),
             ("cd a && A=1 curl 'x y' @1MB/s 2>&1 | tar x", "cd a && A=1 W 1MB/s -- curl 'x y' 2>&1 | tar x"),
             (
                 "for é in a; do get $(id @2mbit) @1mbit; done & # so",
@@ -116,6 +131,13 @@ mod tests {
             "a \"b @1mbit",
             "a # @1mbit",
             "a @1mbit b",
+            "a \"$(b \"c @1mbit ; \")\"",
+            "a ${b:-c @1mbit ;}",
+            "a=(x @1mbit)",
+            "for r in a @1mbit; do b; done",
+            "f() { a @1mbit; }",
+            "time -p a @1mbit",
+            "a >| f @1mbit",
             "@1mbit",
             "cat <<E\na @1mbit\nE",
         ] {

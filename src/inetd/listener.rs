@@ -13,6 +13,7 @@ use netweir_tree::SECOND;
 use rustix::event::PollFlags;
 use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use std::collections::VecDeque;
+use std::ffi::OsString;
 use std::os::fd::OwnedFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, Stdio};
@@ -39,6 +40,7 @@ pub fn serve(service: &Service) -> Result<u8, String> {
         net::listen(&socket, 128).and_then(|()| rustix::io::ioctl_fionbio(&socket, !service.waits)).map_err(failed)?;
     }
     let place = service.each.0.map(|_| servers::locate(".")).transpose()?.map(|(found, path)| (found.client, path));
+    netweir_sys::inherited::descriptors().into_iter().for_each(Fd::close);
     let ends = Set::of(&[libc::SIGCHLD]);
     ends.block_only();
     signal::ignore(libc::SIGCHLD, false);
@@ -117,9 +119,17 @@ fn become_program(service: &Service, listener: Fd, socket: OwnedFd, place: Optio
             let account = users::account(user).ok_or(format!("there is no user {user}"))?;
             users::become_user(&Account { group: group.unwrap_or(account.group), ..account.clone() })
                 .map_err(describe)?;
+            if user != 0 {
+                // Root's variables may be secrets.
+                let is_kept = |name: &OsString| ["PATH", "LANG", "TZ"].iter().any(|kept| name == kept);
+                std::env::vars_os()
+                    .filter(|(name, _)| !is_kept(name) && name != "WEIR_VIF")
+                    .for_each(|(name, _)| _ = command.env_remove(name));
+            }
             command.env("HOME", account.home).env("USER", &account.name).env("LOGNAME", account.name);
         }
         let _ = rustix::process::setsid();
+        Set::of(&[]).block_only();
         let copy = || socket.try_clone().map(Stdio::from).map_err(describe);
         Ok(command.stdin(copy()?).stdout(copy()?).stderr(copy()?).exec())
     };

@@ -4,19 +4,25 @@ mod listener;
 mod running;
 mod table;
 
+use crate::capture::tap;
 use crate::policy::PolicyFlags;
 use crate::subtree::{Subtree, join};
 use crate::{output, users};
-use netweir_control::protocol::{Changed, Request, VifChange};
+use netweir_control::protocol::{Changed, Request, Server, VifChange};
 use netweir_control::{Error, Fault, Policy, Rate, text, words};
 use netweir_server::guests::command::describe;
 use netweir_sys::Errno;
 use netweir_sys::signal::{self, Set};
 use running::Running;
+use rustix::event::PollFlags;
+use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixDatagram};
 use std::path::{Path, PathBuf};
 use table::{Names, Service};
 
 const NAME: &str = "inetd";
+const MOST_INETDS: u32 = 100;
 
 /// Start servers on demand, as inetd does, with a rate for each connection, each service and all together
 #[derive(clap::Args)]
@@ -81,8 +87,11 @@ fn check(service: &Service) -> Result<(), String> {
 struct Inetd {
     subtree: Subtree,
     path: String,
+    /// We made it.
+    is_ours: bool,
     is_limited: bool,
     running: Vec<Running>,
+    _claim: UnixDatagram,
 }
 
 pub fn main(options: &Options) -> Result<u8, String> {
@@ -103,42 +112,60 @@ pub fn main(options: &Options) -> Result<u8, String> {
     let awaited = Set::of(&[libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGCHLD]);
     awaited.block_only();
     signal::ignore(libc::SIGCHLD, false);
+    let signals = awaited.descriptor().map_err(|errno| format!("cannot await signals: {}", describe(errno)))?;
     let mut inetd = Inetd::open(subtree, policy)?;
     inetd.apply(services).into_iter().next().map_or(Ok(()), Err)?;
     inetd.announce();
     loop {
-        match awaited.take(true) {
-            Some(libc::SIGHUP) => match read(file) {
+        tap::wait([(Some(signals), PollFlags::IN)], 1000);
+        let signal = awaited.take(false);
+        if matches!(signal, Some(libc::SIGINT | libc::SIGTERM)) {
+            return Ok(0);
+        }
+        inetd.mourn()?;
+        if signal == Some(libc::SIGHUP) {
+            match read(file).and_then(|services| inetd.check(&services).map(|()| services)) {
                 Ok(services) => {
                     inetd.apply(services).iter().for_each(|failure| output::say(failure));
                     inetd.announce();
                 }
                 Err(why) => output::say(&format!("{why}; nothing has changed")),
-            },
-            Some(libc::SIGCHLD) => inetd.mourn()?,
-            Some(_) => return Ok(0),
-            None => {}
+            }
         }
     }
 }
 
+/// Succeeds for one inetd at a time, and lasts until that ends in any way.
+fn claim(server: &Server, path: &str) -> std::io::Result<UnixDatagram> {
+    let name = BuildHasherDefault::<DefaultHasher>::new().hash_one((&server.socket, path));
+    UnixDatagram::bind_addr(&SocketAddr::from_abstract_name(format!("netweir-inetd-{name:x}"))?)
+}
+
 impl Inetd {
-    /// Makes its VIF, under the first name that is free.
-    fn open(subtree: Subtree, policy: Policy) -> Result<Inetd, String> {
+    /// Makes its VIF under the first name that no other inetd has, or takes over the one that is there.
+    fn open(subtree: Subtree, mut policy: Policy) -> Result<Inetd, String> {
         let is_limited = policy.up.rate > Some(0) && policy.down.rate > Some(0);
-        for number in 1.. {
-            let path = join(&subtree.top, &if number == 1 { NAME.into() } else { format!("{NAME}-{number}") });
-            let change = VifChange { path: path.clone(), policy: policy.clone(), ..VifChange::default() };
-            match subtree.ask::<Changed>(Request::AddVif(change)) {
-                Ok(changed) => {
-                    changed.warnings.iter().for_each(|warning| output::say(warning));
-                    return Ok(Inetd { subtree, path, is_limited, running: Vec::new() });
-                }
-                Err(Error::Refused(why)) if Fault::of(&why) == Fault::Exists => {}
-                Err(error) => return Err(error.to_string()),
-            }
-        }
-        Err("there is no name left for a VIF".into())
+        let server: Server = subtree.ask(Request::Status).map_err(|error| error.to_string())?;
+        let name = |number| join(&subtree.top, &if number == 1 { NAME.into() } else { format!("{NAME}-{number}") });
+        let claimed = (1..=MOST_INETDS).map(name).find_map(|path| Some((claim(&server, &path).ok()?, path)));
+        let (_claim, path) = claimed.ok_or(format!("{MOST_INETDS} inetds run there already; use another --vif"))?;
+        // An earlier run may have left its rate.
+        policy = words::combine([words::parse("rate", "none", Path::new(""))?, policy]);
+        let change = VifChange { path: path.clone(), policy, ..VifChange::default() };
+        let (changed, is_ours) = subtree.make_or_change(change).map_err(|error| error.to_string())?;
+        changed.warnings.iter().for_each(|warning| output::say(warning));
+        Ok(Inetd { subtree, path, is_ours, is_limited, running: Vec::new(), _claim })
+    }
+
+    /// What can be told before any service is stopped.
+    fn check(&self, services: &[(String, Service)]) -> Result<(), String> {
+        let port = |service: &Service| (service.address.port(), service.is_stream);
+        services.iter().try_for_each(|(place, service)| {
+            let is_held = self.running.iter().any(|running| port(&running.service) == port(service));
+            let vif = service.vif.iter().try_for_each(|vif| self.subtree.describe(vif, false).map(drop));
+            let port = if is_held { Ok(()) } else { running::check_port(service) };
+            vif.map_err(|error| error.to_string()).and(port).map_err(|why| format!("{place}: {why}"))
+        })
     }
 
     /// Leaves alone the services that have not changed. Returns why some could not start.
@@ -169,8 +196,17 @@ impl Inetd {
         ));
     }
 
-    /// Starts again the services whose listeners have been killed.
+    /// Starts again the services whose listeners have been killed. Fails if the server has ended.
     fn mourn(&mut self) -> Result<(), String> {
+        let guests = match self.subtree.ask::<Server>(Request::Status) {
+            Ok(server) => server.guests,
+            Err(Error::Gone) => Vec::new(),
+            Err(_) => return Ok(()),
+        };
+        let is_a_guest = |running: &Running| guests.iter().any(|guest| guest.pid == running.listener);
+        if self.running.iter().any(|running| !is_a_guest(running) && running.still_listens()) {
+            return Err("the shared server has ended, and with it the services' network; start inetd again".into());
+        }
         let ended: Vec<_> = self.running.extract_if(.., Running::has_ended).map(|it| it.service.clone()).collect();
         for service in ended {
             output::say(&format!("the listener of {} has died; it is started again", service.name));
@@ -186,7 +222,8 @@ impl Inetd {
 impl Drop for Inetd {
     fn drop(&mut self) {
         self.running.clear();
-        if let Err(Error::Refused(_)) = self.subtree.ask::<Changed>(Request::RemoveVif { path: self.path.clone() }) {
+        let removed = self.is_ours.then(|| self.subtree.ask::<Changed>(Request::RemoveVif { path: self.path.clone() }));
+        if matches!(removed, Some(Err(Error::Refused(why))) if Fault::of(&why) != Fault::NoVif) {
             output::say(&format!("open connections go on in {0}; `weir vif rm {0}` removes it after them", self.path));
         }
     }

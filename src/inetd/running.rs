@@ -19,6 +19,7 @@ const WEIGHT: &str = "9";
 pub struct Running {
     pub service: Service,
     launcher: Child,
+    pub listener: i32,
     /// A port from `-p` would stay the guest's until its last connection has ended.
     release: Option<(Client, Request)>,
 }
@@ -29,18 +30,19 @@ fn has_an_allow_list(subtree: &Subtree, vif: &str) -> Result<bool, Error> {
     places.try_fold(false, |has, place| Ok(place?.vif.allow.is_some() || has))
 }
 
+pub fn check_port(service: &Service) -> Result<(), String> {
+    listener::bind(service).map(drop).map_err(|errno| {
+        let fix =
+            if errno == Errno::ACCESS { "use a port from 1024 on, or sudo" } else { "choose another address or port" };
+        format!("cannot listen at {}: {}; {fix}", service.address, describe(errno))
+    })
+}
+
 impl Running {
     /// `common` is the VIF of the services that name none. Returns once it listens.
     pub fn start(service: Service, subtree: &Subtree, common: &str, is_limited: bool) -> Result<Running, String> {
         let address = service.address;
-        listener::bind(&service).map_err(|errno| {
-            let fix = if errno == Errno::ACCESS {
-                "use a port from 1024 on, or sudo"
-            } else {
-                "choose another address or port"
-            };
-            format!("cannot listen at {address}: {}; {fix}", describe(errno))
-        })?;
+        check_port(&service)?;
         let (vif, words) = (service.vif.as_deref().unwrap_or(common), |error: Error| error.to_string());
         let port = if service.is_dual && address.ip().is_unspecified() {
             address.port().to_string()
@@ -66,15 +68,20 @@ impl Running {
         let launcher =
             command.process_group(0).stdin(Stdio::null()).stdout(Stdio::piped()).spawn().map_err(describe)?;
 
-        let (mut running, mut line) = (Running { service, launcher, release: None }, String::new());
+        let (mut running, mut line) = (Running { service, launcher, listener: 0, release: None }, String::new());
         let _ = running.launcher.stdout.take().map(|said| BufReader::new(said).read_line(&mut line));
         let pid: i32 = line.trim().parse().map_err(|_| format!("{} did not start", running.service.name))?;
+        running.listener = pid;
         if let Some(ports) = port.map(|port| port.parse::<Publish>()).transpose()? {
             let guests = subtree.ask::<Server>(Request::Status).map_err(words)?.guests;
             let guest = guests.iter().find(|guest| guest.pid == pid).map(|guest| guest.id);
             running.release = Some((subtree.client().map_err(words)?, Request::Unpublish { ports, guest }));
         }
         Ok(running)
+    }
+
+    pub fn still_listens(&self) -> bool {
+        crate::nice::processes::living(self.listener).is_some()
     }
 
     pub fn has_ended(&mut self) -> bool {

@@ -97,6 +97,9 @@ fn entry(mut words: &[String], usual: Option<IpAddr>, names: &Names) -> Result<S
             None if word.starts_with(|c: char| c.is_ascii_digit()) && word.parse::<IpAddr>().is_err() => {
                 each = rate(word)?
             }
+            Some((key, value)) if rate(value).is_ok() => {
+                return Err(format!("@{key}= is unknown; write @total={value}"));
+            }
             // It is the program's.
             _ => break,
         }
@@ -247,6 +250,7 @@ mod tests {
             ("0 tcp /a", "1 to 65535"),
             ("1.2.3.4:ftp tcp6 /a", "no address for"),
             ("ftp tcp /a @32", "bits or bytes"),
+            ("ftp tcp /a @totl=1M", "@total=1M"),
             ("ftp tcp /a 'b", "quote"),
             ("21 tcp /a\nftp tcp /b", "line 1"),
         ] {

@@ -35,13 +35,8 @@ pub fn is_a_document(name: &str) -> bool {
 }
 
 impl Draft {
-    /// `before` is what it is appended to.
-    pub fn new(name: &'static str, mut before: Vec<u8>) -> Draft {
-        // The first rule ends the time without a list.
-        if before == b"all\n" {
-            before.clear();
-        }
-        Draft { name, checked: before.len(), bytes: before, is_written: false, is_due: false, failure: None }
+    pub fn new(name: &'static str) -> Draft {
+        Draft { name, checked: 0, bytes: Vec::new(), is_written: false, is_due: false, failure: None }
     }
 
     /// Returns what is to be set now.
@@ -86,7 +81,7 @@ impl Draft {
         }
     }
 
-    /// What is to be set now that the file is closed. Each copy of its descriptor is closed by itself.
+    /// What is to be set now that the file is closed.
     pub fn flush(&mut self) -> Outcome<Option<&[u8]>> {
         match &self.failure {
             Some(failure) => Err(failure.clone()),
@@ -94,9 +89,14 @@ impl Draft {
         }
     }
 
-    /// Whether a file that was opened to be truncated has stayed empty, and that has a meaning.
-    pub fn is_an_empty_list(&self) -> bool {
-        is_a_list(self.name) && !self.is_written
+    /// Forgets what has been written, and gives whether any of it had yet to be set.
+    pub fn discard(&mut self) -> bool {
+        (self.bytes, self.checked) = (Vec::new(), 0);
+        std::mem::take(&mut self.is_due)
+    }
+
+    pub fn is_untouched(&self) -> bool {
+        !self.is_written
     }
 }
 
@@ -118,7 +118,7 @@ mod tests {
     use super::*;
 
     fn written(name: &'static str, pieces: &[&str]) -> Result<Option<String>, Errno> {
-        let mut draft = Draft::new(name, Vec::new());
+        let mut draft = Draft::new(name);
         for piece in pieces {
             assert_eq!(draft.write(piece.as_bytes()).map_err(|failure| failure.errno)?, None);
         }
@@ -139,11 +139,11 @@ mod tests {
         assert_eq!(written("conf", &["max-cpu=fast\n"]), Err(Errno::EINVAL));
         assert_eq!(written("viflet", &["text\n"]), Err(Errno::ENOEXEC));
         assert_eq!(written("conf", &[&"x".repeat(LONGEST_TEXT + 1)]), Err(Errno::EFBIG));
-        let mut draft = Draft::new("allow", Vec::new());
+        let mut draft = Draft::new("allow");
         assert_eq!(
             ["a.org\n", "b.org:x\n", "c.org\n"].map(|line| draft.write(line.as_bytes()).is_ok()),
             [true, false, false]
         );
-        assert!(draft.flush().is_err() && !draft.is_an_empty_list());
+        assert!(draft.flush().is_err() && !draft.is_untouched());
     }
 }

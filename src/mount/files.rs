@@ -46,11 +46,12 @@ pub struct Files {
     waiting: Mutex<HashMap<String, Settings>>,
     /// The latest refusals and warnings, each with its VIF.
     remarks: Mutex<VecDeque<(String, LogEntry)>>,
+    appending: Mutex<()>,
 }
 
 impl Files {
     pub fn new(subtree: Subtree) -> Files {
-        Files { subtree, waiting: Mutex::default(), remarks: Mutex::default() }
+        Files { subtree, waiting: Mutex::default(), remarks: Mutex::default(), appending: Mutex::default() }
     }
 
     /// An errno cannot name a cause and a fix, so the VIF's `log` does.
@@ -82,6 +83,8 @@ impl Files {
             "filter" => filter(&vif()?),
             "type" => vec![kind(&vif()?)],
             "log" => self.log(path)?,
+            // It only sets other files, and `none` would clear them.
+            "profile" => Vec::new(),
             _ => properties::read(subtree, path, name)?.lines().map(String::from).collect(),
         };
         Ok(lines.iter().flat_map(|line| (printable(line) + "\n").into_bytes()).collect())
@@ -113,8 +116,26 @@ impl Files {
         Ok(entries.iter().map(|entry| format!("{} {}", entry.time, entry.message)).collect())
     }
 
+    /// Puts a change's warnings, or its failure, in a VIF's log.
+    pub fn logged(&self, path: &str, about: &str, outcome: Outcome<Vec<String>>) -> Outcome<()> {
+        let remark = |message: &String| self.remark(path, about, message);
+        outcome.map(|warnings| warnings.iter().for_each(remark)).inspect_err(|failure| remark(&failure.message))
+    }
+
+    pub fn set(&self, path: &str, name: &str, bytes: &[u8], writer: u32) -> Outcome<()> {
+        self.logged(path, name, self.write(path, name, bytes, Path::new(&format!("/proc/{writer}/cwd"))))
+    }
+
+    /// For a list.
+    pub fn append(&self, path: &str, name: &str, bytes: &[u8]) -> Outcome<()> {
+        let _one_at_a_time = lock(&self.appending);
+        // The first rule ends the time without a list.
+        let before = Some(self.read(path, name)?).filter(|before| before != b"all\n").unwrap_or_default();
+        self.set(path, name, &[before, text::decode(bytes).into_bytes()].concat(), 0)
+    }
+
     /// Returns the server's warnings. The names of files are relative to `directory`.
-    pub fn write(&self, path: &str, name: &str, bytes: &[u8], directory: &Path) -> Outcome<Vec<String>> {
+    fn write(&self, path: &str, name: &str, bytes: &[u8], directory: &Path) -> Outcome<Vec<String>> {
         let mut change = VifChange { path: path.into(), ..VifChange::default() };
         let changed: Changed = match name {
             "viflet" if bytes.starts_with(b"\0asm") => {
@@ -138,6 +159,9 @@ impl Files {
                     Changed::default()
                 }
             },
+            "trace" if names_a_stream(&text::decode(bytes), directory) => {
+                return fail(Errno::EINVAL, "a trace must be a regular file with timestamps; save it first");
+            }
             "procs" => {
                 let attached = Attached::parse(text::decode(bytes).trim());
                 attached
@@ -159,6 +183,13 @@ impl Files {
         lock(&self.waiting).remove(path);
         Ok(changed)
     }
+}
+
+/// Reading one could take for ever, and its writer could not be killed meanwhile.
+fn names_a_stream(text: &str, directory: &Path) -> bool {
+    let is_a_stream =
+        |name: &str| directory.join(name.trim()).metadata().is_ok_and(|file| file.len() == 0 && !file.is_dir());
+    text.split(',').chain([text]).any(is_a_stream)
 }
 
 pub fn check_removal(bytes: &[u8]) -> Outcome<()> {

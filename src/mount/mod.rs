@@ -1,5 +1,6 @@
 //! `weir mount`: the tree as a file system.
 
+mod askers;
 mod draft;
 mod failure;
 mod files;

@@ -84,7 +84,13 @@ pub fn limit(pid: i32, rate: Rate) -> Result<(), String> {
     let name = processes::living(pid).and_then(processes::name).ok_or_else(|| no_such_process(pid))?;
     terms.name.iter_mut().zip(name.bytes()).for_each(|(place, byte)| *place = byte);
     let policer = Policer::attach(Fd::of(&hierarchy.top), &terms).map_err(refused)?;
-    enrol(&hierarchy, pid, &policer).inspect_err(|_| drop(lift(&hierarchy, pid, Some(&policer))))?;
+    // A group that an earlier limit could not remove marks sockets for that one.
+    let mut left =
+        hierarchy.ours().into_iter().filter(|(of, _)| *of == pid).filter_map(|(_, group)| File::open(group).ok());
+    let marked = left.try_for_each(|group| policer.mark_new_sockets(Fd::of(&group))).map_err(refused);
+    marked
+        .and_then(|()| enrol(&hierarchy, pid, &policer))
+        .inspect_err(|_| drop(lift(&hierarchy, pid, Some(&policer))))?;
     // If it cannot start, the next `weir nice` does its work.
     let _ = process::fork(|| tidy_when_ended(pid));
     Ok(())
@@ -116,7 +122,10 @@ fn enrol(hierarchy: &Hierarchy, pid: i32, policer: &Policer) -> Result<(), Strin
             };
             match cgroups::limit_of(&group) {
                 Some(other) if other == pid => continue,
-                Some(other) => return Err(failed(overlap(other))),
+                Some(other) if member == pid => return Err(failed(overlap(other))),
+                Some(other) => {
+                    return Err(format!("a child of {pid} has a limit; lift it first with `weir nice none {other}`"));
+                }
                 None => moved = true,
             }
             match adopt(&cgroups::below(&group, pid), member, policer) {

@@ -4,7 +4,7 @@ mod assembler;
 mod cgroups;
 pub mod foreign;
 mod policer;
-mod processes;
+pub mod processes;
 
 use crate::servers;
 use netweir_control::Rate;
@@ -17,8 +17,12 @@ pub struct Options {
     /// The most that may pass each way, or none
     rate: Rate,
     /// A process that runs under weir; for root, any
-    #[arg(value_parser = clap::value_parser!(i32).range(1..))]
+    #[arg(value_parser = pid)]
     pid: i32,
+}
+
+fn pid(text: &str) -> Result<i32, &'static str> {
+    text.trim().parse().ok().filter(|&pid| pid > 0).ok_or("write a pid, like 4242 or $(pgrep -o NAME)")
 }
 
 pub fn main(&Options { rate, pid }: &Options) -> Result<(), String> {

@@ -70,7 +70,10 @@ impl Engine {
                 before.split('\n').count()
             ));
         }
-        self.run(|ctx| Module::evaluate(ctx.clone(), self.file.as_str(), source).map(drop))
+        self.run(|ctx| {
+            let module = Module::evaluate(ctx.clone(), self.file.as_str(), source)?;
+            self.prelude.clone().restore(ctx)?.get::<_, Function>("follow")?.call((module,))
+        })
     }
 
     /// Gives it the news, and runs the callbacks that are due. Returns the milliseconds until a timer
@@ -106,18 +109,15 @@ impl Engine {
         self.deadline.set(cpu_time() + 100_000_000);
         let stack = thrown.as_object().and_then(|error| error.get::<_, String>("stack").ok()).unwrap_or_default();
         let text = (!is_late).then(|| thrown.get::<Coerced<String>>().ok()).flatten().map(|text| text.0);
+        let more = format!("more than {} of memory; keep less, or raise --max-memory", show_size(self.caps.memory));
         let what = match text.as_deref() {
             _ if is_late => format!(
                 "it computed for more than {:?} without a pause; use timers, or raise --max-time",
                 self.caps.time
             ),
-            // Without room for an error, the engine throws null.
-            None | Some("null" | "InternalError: out of memory") => {
-                format!(
-                    "it needs more than {} of memory; keep less, or raise --max-memory",
-                    show_size(self.caps.memory)
-                )
-            }
+            Some("InternalError: out of memory") => format!("it needs {more}"),
+            Some("null") => format!("null was thrown, as it is when a script needs {more}"),
+            None => format!("something was thrown that has no text, or it needs {more}"),
             Some(text) => text[..text.floor_char_boundary(2000)].into(),
         };
         format!("{}: {what}", place(&stack, &self.file).unwrap_or(&self.file))

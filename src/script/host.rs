@@ -129,11 +129,10 @@ impl Host {
             ));
         }
         let subtree = self.subtree()?;
-        let changed: Changed = match makes.then(|| subtree.ask(Request::AddVif(change.clone()))) {
-            Some(Err(Error::Refused(why))) if Fault::of(&why) == Fault::Exists => subtree.ask(Request::SetVif(change)),
-            made => made.unwrap_or_else(|| subtree.ask(Request::SetVif(change))),
-        }
-        .map_err(words)?;
+        let changed: Changed = match makes {
+            true => subtree.make_or_change(change).map_err(words)?.0,
+            false => subtree.ask(Request::SetVif(change)).map_err(words)?,
+        };
         changed.warnings.iter().for_each(|warning| output::say(warning));
         Ok(plain(&changed.path).into())
     }

@@ -72,15 +72,17 @@
   };
 
   class Vif {
+    /** @type {string} */
+    id;
     /** @param {string} id */
     constructor(id) {
       this.id = id;
-      // A misspelt property is an error.
       Object.freeze(this);
     }
     get name() {
       return this.id.slice(this.id.lastIndexOf("/") + 1);
     }
+    /** @returns {Vif | null} */
     get parent() {
       return this.id === "/" ? null : new Vif(this.id.slice(0, this.id.lastIndexOf("/")) || "/");
     }
@@ -139,6 +141,8 @@
       return this.id;
     }
   }
+  // A misspelt property gets here, and is refused by its name.
+  Object.setPrototypeOf(Vif.prototype, new Proxy({}, { set: (_, name, value, vif) => !vif.set({ [name]: value }) }));
   for (const name of properties) {
     Object.defineProperty(Vif.prototype, name, {
       get() {
@@ -220,6 +224,7 @@
   class Tuple {
     /** @param {string} name */
     constructor(name) {
+      /** @type {string} */
       this.name = String(name);
       this.#call("written");
       Object.freeze(this);
@@ -329,13 +334,17 @@
     }
     return due.length;
   };
+  let hasRun = false;
+  const follow = (/** @type {Promise<unknown>} */ module) => void module.then(() => (hasRun = true));
   const runOne = () => void due.shift()?.();
   /** The milliseconds until a timer is due. It is undefined if nothing can ever happen. */
   const patience = () => {
     const now = call("now");
     let wait = 60_000;
     for (const { time } of timers.values()) wait = Math.min(wait, Math.max(Math.ceil(time - now), 0));
-    return timers.size > 0 || [...listeners.values()].some((callbacks) => callbacks.size > 0) ? wait : undefined;
+    if (timers.size > 0 || [...listeners.values()].some((callbacks) => callbacks.size > 0)) return wait;
+    if (!hasRun) throw new Error("the script awaits something that no timer or listener is left to bring");
+    return undefined;
   };
-  return { gather, runOne, patience };
+  return { follow, gather, runOne, patience };
 };

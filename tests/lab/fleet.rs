@@ -81,6 +81,11 @@ impl Fleet {
 fn hosts_divide_a_rate_evenly_and_take_over_the_share_of_a_dead_one() {
     let mut fleet = Fleet::running("even.js");
     fleet.comes_to(&[4.0; 3]);
+    // The range of all keys.
+    let all = |method| format!(r#"curl -sf {ETCD}/v3/kv/{method} -d '{{"key": "AA==", "range_end": "AA=="}}'"#);
+    fleet.scene.host(&all("deleterange")).run();
+    eventually("each has put its key back", || parse(&fleet.scene.host(&all("range")).run())["count"] == "3");
+    fleet.comes_to(&[4.0; 3]);
     fleet.scene.on_host(3, "ip link set eth0 down").run();
     fleet.signal(2, "KILL");
     fleet.comes_to(&[6.0, 6.0, 4.0]);
@@ -98,7 +103,7 @@ fn without_etcd_each_host_keeps_its_share_also_while_the_others_return() {
     fleet.keeps(&[4.0; 3], 3);
     fleet.scene.far("nft flush ruleset").run();
     fleet.hears("answers again");
-    fleet.keeps(&[4.0; 3], 4);
+    fleet.keeps(&[4.0; 3], 6);
 
     fleet.scene.far(&format!("kill -KILL {}", fleet.etcd)).run();
     fleet.hears("the tuples stay as they are");

@@ -53,6 +53,11 @@ fn children_and_the_clients_of_an_open_listener_are_limited() {
     assert_limited(&mut peer, &mut client);
     let child = peer.number("pid");
     scene.root(&format!("weir nice 1mbit {child}")).fails_with(&format!("under the limit of process {pid}"));
+    // The child's own group keeps ours from being removed.
+    let own = format!("/run/lab/cgroup/weir-nice-{pid}/own");
+    scene
+        .root(&format!("mkdir {own}; echo {child} >{own}/cgroup.procs; weir nice none {pid}; weir nice 8mbit {pid}"))
+        .run();
     peer.does("fork");
     let mut server = scene.server_on(7000, &mut peer);
     assert_limited(&mut server, &mut peer);

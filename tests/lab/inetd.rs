@@ -107,6 +107,10 @@ fn reloads(words: &str) {
     scene.write("inetd.conf", "7001 tcp /bin/cat cat\n7002 tcp /bin/nothing");
     scene.host(&format!("kill -HUP {pid}")).run();
     assert!(inetd.answer().starts_with("weir: inetd.conf:2: cannot run /bin/nothing"));
+    scene.write("inetd.conf", "7002 tcp /bin/cat cat @/nowhere");
+    scene.host(&format!("kill -HUP {pid}")).run();
+    assert!(inetd.answer().ends_with("nothing has changed"));
+    client(&scene, "$HOST 7001");
     scene.write("inetd.conf", "7002 tcp /bin/cat cat @total=1M");
     scene.host(&format!("kill -HUP {pid}")).run();
     inetd.ends_with("weir: serving 7002 in /inetd");
@@ -121,6 +125,20 @@ fn reloads(words: &str) {
 
     scene.host(&format!("kill -KILL {pid}")).run();
     eventually("its listener ends with it", || scene.far_peer().ask("connect $HOST 7002") == "ECONNREFUSED");
+}
+
+#[test]
+fn it_takes_over_the_vif_of_a_dead_predecessor_and_ends_with_its_server() {
+    let scene = Scene::new();
+    let (_, pid) = start(&scene, Scene::host, "7001 tcp /bin/cat cat", "@1M");
+    scene.host(&format!("kill -KILL {pid}")).run();
+    scene.await_guests(0);
+    let (first, _) = start(&scene, Scene::host, "7001 tcp /bin/cat cat", "");
+    let _second = start(&scene, Scene::host, "7002 tcp /bin/cat cat", "@2M");
+    assert_eq!(json!(["/inetd", "/inetd-2"].map(|vif| scene.vif(vif)["up"]["rate"].take())), json!([null, 2_000_000]));
+    scene.host("weir stop").run();
+    let finished = first.finish();
+    assert!(finished.status.code() == Some(1) && finished.stdout.contains("start inetd again"), "{finished:#?}");
 }
 
 #[test]
@@ -141,7 +159,13 @@ fn a_table_that_cannot_be_served_is_refused_by_its_line() {
 fn root_serves_low_ports_as_the_user_that_is_named() {
     let scene = Scene::new();
     if scene.lab.require_real_root("to be several users") {
-        let _inetd = start(&scene, Scene::root, "finger stream tcp nowait nobody:user /usr/bin/id id @32K", "");
+        let table = "finger stream tcp nowait nobody:user /usr/bin/id id @32K
+            7001 stream tcp nowait nobody /bin/grep grep SigBlk /proc/self/status
+            7002 stream tcp nowait nobody /bin/sh sh -c 'echo $USER$XDG_RUNTIME_DIR; ls /proc/self/fd | xargs'";
+        let _inetd = start(&scene, Scene::root, table, "9</dev/null");
+        scene
+            .far("cat </dev/tcp/$HOST/7001; cat </dev/tcp/$HOST/7002")
+            .prints("SigBlk:\t0000000000000000\nnobody\n0 1 2 3");
         scene.far("cat </dev/tcp/$HOST/79").prints("uid=65534(nobody) gid=1000(user) groups=1000(user)");
     }
 }
@@ -155,6 +179,10 @@ fn at_the_prompt_a_rate_after_a_command_limits_it() {
         terminal.does("see hooked0");
         terminal.does("type sh -c \"weir vif ls . --json | grep -A30 $way\" @512Kbps | tr -d ' '");
         terminal.does("see \"rate\":512000");
+        terminal.does("type echo \"$way");
+        terminal.does("type b @1mbit");
+        terminal.does("type \" | xargs");
+        terminal.does("see down b @1mbit");
         terminal.does("type echo $way @8.8.8.8");
         terminal.does("see down @8.8.8.8");
     }

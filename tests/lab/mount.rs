@@ -64,7 +64,7 @@ fn each_policy_is_a_file_that_reads_as_it_was_written() {
 #[test]
 fn a_bad_write_has_an_errno_and_changes_nothing() {
     let Some(scene) = mounted() else { return };
-    scene.host("echo 2mbit >net/a/rate; echo a.org >net/a/allow; echo tcp >net/a/filter").run();
+    scene.host("echo 2mbit >net/a/rate; echo a.org | tee net/a/allow >net/a/deny; echo tcp >net/a/filter").run();
     let before = scene.vif("/a");
     for (line, error) in [
         ("echo 5M >rate", "Invalid"),
@@ -78,6 +78,12 @@ fn a_bad_write_has_an_errno_and_changes_nothing() {
         (r"printf '\0asm, or so' >../../bad; cp ../../bad viflet", "format"),
         (r"(printf '\0asm'; head -c 5000000 /dev/zero) >viflet", "too large"),
         ("echo limit >conf", "Invalid"),
+        ("{ /bin/echo b.org; /bin/echo c.org:x; } >allow", "Invalid"),
+        ("mkfifo ../../fifo; echo ../../fifo >trace", "Invalid"),
+        ("echo port >trace", "Invalid"),
+        ("cat nothing >deny", "No such file"),
+        ("exec 3>rate; weir run -- bash -c 'echo none >&3'", "denied"),
+        ("python3 -c \"import os; os.write(os.open('allow', 1), b'b.org'); os.abort()\" || cat killed", "No such file"),
         ("echo hello >port", "Invalid"),
     ] {
         scene.host(&format!("cd net/a; {line}")).gets(error);
@@ -87,12 +93,26 @@ fn a_bad_write_has_an_errno_and_changes_nothing() {
 }
 
 #[test]
+fn traces_are_found_through_the_mount_by_many_writers_at_once() {
+    let Some(scene) = mounted() else { return };
+    let each = "mkdir $n; for _ in {1..20}; do echo ../../ride >$n/trace; done";
+    scene
+        .host(&format!(
+            "echo 1 >ride; cd net/a; for n in {{1..8}}; do ({each}) & done; wait; cat ?/trace | uniq -c | xargs"
+        ))
+        .prints("8 ride");
+}
+
+#[test]
 fn a_list_is_replaced_whole_or_added_to() {
     let Some(scene) = mounted() else { return };
     scene
         .host(r"cd net/a; cat allow deny; echo b.org >>allow; echo a.org >>allow; cat allow")
         .prints("all\nnone\na.org\nb.org");
     scene.host("seq -f 'host-%g.example.org' 20000 >list; cp list net/a/deny; wc -l <net/a/deny").prints("20000");
+    scene
+        .host("echo none >net/a/deny; for n in {1..20}; do echo $n.org >>net/a/deny & done; wait; wc -l <net/a/deny")
+        .prints("20");
     scene.host("echo all >net/a/allow; cat net/a/allow; cp /dev/null net/a/allow").prints("all");
     eventually("an empty list allows nothing", || scene.vif("/a")["allow"] == 0);
 }

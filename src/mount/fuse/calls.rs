@@ -1,6 +1,5 @@
 //! The calls of the kernel's interface, with their many arguments.
 
-use super::super::draft::Draft;
 use super::super::failure::fail;
 use super::super::files::lock;
 use super::super::nodes::Node;
@@ -59,9 +58,10 @@ impl Filesystem for Fuse {
     ) {
         let outcome = self.admit(request, ino).and_then(|node| match (&node, mode, user) {
             (_, None, None) => self.attributes(&node),
-            (Node::Vif(path), None, Some(user)) => {
-                self.set(request, path, "owner", user.to_string().as_bytes()).and_then(|()| self.attributes(&node))
-            }
+            (Node::Vif(path), None, Some(user)) => self
+                .files
+                .set(path, "owner", user.to_string().as_bytes(), request.pid())
+                .and_then(|()| self.attributes(&node)),
             _ => fail(Errno::EPERM, ""),
         });
         answer!(reply, outcome, |it| reply.attr(&FRESH, &FileAttr { ino, ..it }));
@@ -195,21 +195,20 @@ impl Filesystem for Fuse {
         _: Option<LockOwner>,
         reply: ReplyWrite,
     ) {
-        let size = bytes.len().try_into().unwrap_or(u32::MAX);
-        answer!(reply, self.take(request, number, handle, Some(bytes)), |()| reply.written(size));
+        self.write_file(request, number, handle, bytes, reply);
     }
 
     fn flush(&self, request: &Request, number: INodeNo, handle: FileHandle, _: LockOwner, reply: ReplyEmpty) {
-        answer!(reply, self.take(request, number, handle, None), |()| reply.ok());
+        answer!(reply, self.close_file(number, handle, Some(request.pid())), |()| reply.ok());
     }
 
-    fn fsync(&self, request: &Request, number: INodeNo, handle: FileHandle, _: bool, reply: ReplyEmpty) {
-        answer!(reply, self.take(request, number, handle, None), |()| reply.ok());
+    fn fsync(&self, _: &Request, number: INodeNo, handle: FileHandle, _: bool, reply: ReplyEmpty) {
+        answer!(reply, self.close_file(number, handle, None), |()| reply.ok());
     }
 
     fn release(
         &self,
-        request: &Request,
+        _: &Request,
         number: INodeNo,
         handle: FileHandle,
         _: OpenFlags,
@@ -217,20 +216,7 @@ impl Filesystem for Fuse {
         _: bool,
         reply: ReplyEmpty,
     ) {
-        let closed = lock(&self.open).remove(&handle);
-        if let (Some((open, capture)), Ok(Node::File(path, name))) = (closed, self.node(number)) {
-            let open = lock(&open);
-            if open.truncates && open.draft.as_ref().is_some_and(Draft::is_an_empty_list) {
-                let _ = self.set(request, &path, name, b"");
-            }
-            if let Some(missed @ 1..) = capture.map(|capture| lock(&capture).missed()) {
-                self.files.remark(
-                    &path,
-                    name,
-                    &format!("its reader missed {missed} packets; read faster, or use `weir capture`"),
-                );
-            }
-        }
+        self.release_file(number, handle);
         reply.ok();
     }
 

@@ -14,7 +14,9 @@ macro_rules! answer {
 }
 
 mod calls;
+mod writing;
 
+use super::askers::network_of;
 use super::draft::{self, Draft};
 use super::failure::{Outcome, fail};
 use super::files::{self, Files, lock};
@@ -46,7 +48,9 @@ struct Open {
     /// As it was when it was last read from the start.
     contents: Option<Vec<u8>>,
     draft: Option<Draft>,
-    truncates: bool,
+    /// The thread that opened it, and how.
+    opener: u32,
+    flags: i32,
     injector: Injector,
 }
 
@@ -54,7 +58,7 @@ struct Open {
 type Handle = (Arc<Mutex<Open>>, Option<Arc<Mutex<Capture>>>);
 
 pub struct Fuse {
-    files: Files,
+    files: Arc<Files>,
     mount_point: PathBuf,
     network: Option<u64>,
     began: SystemTime,
@@ -66,16 +70,11 @@ pub struct Fuse {
     waiting: Arc<Mutex<HashSet<RequestId>>>,
 }
 
-/// Each network has its own files there, which need no right to trace the process.
-fn network_of(process: impl std::fmt::Display) -> Option<u64> {
-    rustix::fs::stat(format!("/proc/{process}/net/dev")).ok().map(|file| file.st_ino)
-}
-
 impl Fuse {
     pub fn new(subtree: Subtree, mount_point: &Path) -> Fuse {
         Fuse {
             numbers: Mutex::new(Numbers::new(Node::Vif(subtree.top.clone()))),
-            files: Files::new(subtree),
+            files: Files::new(subtree).into(),
             mount_point: mount_point.into(),
             network: network_of("self"),
             began: SystemTime::now(),
@@ -117,17 +116,6 @@ impl Fuse {
         }
         all.insert(handle, (Arc::new(open.into()), capture.map(|capture| Arc::new(capture.into()))));
         Ok(handle)
-    }
-
-    /// Puts a change's warnings, or its failure, in a VIF's log.
-    fn logged(&self, path: &str, about: &str, outcome: Outcome<Vec<String>>) -> Outcome<()> {
-        let remark = |message: &String| self.files.remark(path, about, message);
-        outcome.map(|warnings| warnings.iter().for_each(remark)).inspect_err(|failure| remark(&failure.message))
-    }
-
-    fn set(&self, request: &Request, path: &str, name: &str, bytes: &[u8]) -> Outcome<()> {
-        let directory = PathBuf::from(format!("/proc/{}/cwd", request.pid()));
-        self.logged(path, name, self.files.write(path, name, bytes, &directory))
     }
 
     /// Whether whoever mounted may read, write and search it.
@@ -191,15 +179,14 @@ impl Fuse {
         if (reads && !may_read) || (writes && !may_write) {
             return fail(Errno::EACCES, "");
         }
-        let (appends, is_port) = (writes && flags & libc::O_APPEND != 0 && draft::is_a_list(name), name == "port");
-        let before = if appends { self.files.read(&path, name)? } else { Vec::new() };
+        let is_port = name == "port";
         let capture = (is_port && reads).then(|| Capture::open(self.subtree(), &path)).transpose();
         let capture = capture.inspect_err(|failure| self.files.remark(&path, name, &failure.message))?;
-        let (draft, truncates) = (writes.then(|| Draft::new(name, before)), flags & libc::O_TRUNC != 0);
+        let open = Open { draft: writes.then(|| Draft::new(name)), opener: request.pid(), flags, ..Open::default() };
         let mut options = FopenFlags::FOPEN_DIRECT_IO;
         options.set(FopenFlags::FOPEN_NONSEEKABLE | FopenFlags::FOPEN_STREAM, is_port);
         options.set(FopenFlags::FOPEN_NOFLUSH, !writes || !draft::is_a_document(name));
-        Ok((self.keep(Open { draft, truncates, ..Open::default() }, capture)?, options))
+        Ok((self.keep(open, capture)?, options))
     }
 
     /// In a thread of its own, so that any number of readers can wait.
@@ -230,20 +217,6 @@ impl Fuse {
         Ok(open.contents.iter().flatten().skip(offset.try_into().unwrap_or(usize::MAX)).take(most).copied().collect())
     }
 
-    /// With `bytes` it is a write, and else the file is closed.
-    fn take(&self, request: &Request, number: INodeNo, handle: FileHandle, bytes: Option<&[u8]>) -> Outcome<()> {
-        let (Node::File(path, name), (open, _)) = (self.node(number)?, self.handle(handle)?) else { return Ok(()) };
-        let Open { draft: Some(draft), injector, .. } = &mut *lock(&open) else { return Ok(()) };
-        let due = match bytes {
-            Some(bytes) if name == "port" => injector.write(self.subtree(), &path, bytes).map(|()| None),
-            Some(bytes) => draft.write(bytes),
-            // Its failure is in the log already.
-            None => Ok(draft.flush()?),
-        };
-        let due = due.inspect_err(|failure| self.files.remark(&path, name, &failure.message))?;
-        due.map_or(Ok(()), |bytes| self.set(request, &path, name, bytes))
-    }
-
     fn list(&self, node: &Node) -> Outcome<Vec<(String, FileType)>> {
         let mut entries = vec![(".".into(), FileType::Directory), ("..".into(), FileType::Directory)];
         if let Node::Links(_) = node {
@@ -268,7 +241,11 @@ impl Fuse {
     ) -> Outcome<Node> {
         let parent = self.admit(request, parent)?;
         let node = self.child(&parent, name);
-        self.logged(parent.path(), &format!("{verb} {}", name.display()), act(node.as_ref()).map(|it| it.warnings))?;
+        self.files.logged(
+            parent.path(),
+            &format!("{verb} {}", name.display()),
+            act(node.as_ref()).map(|it| it.warnings),
+        )?;
         node.inspect(|node| lock(&self.numbers).retire(node)).map_or(fail(Errno::ENOENT, ""), Ok)
     }
 }

@@ -126,6 +126,11 @@ impl Gateway {
         self.endpoints.len()
     }
 
+    /// What it may take to try each endpoint, with this pause after each.
+    pub fn longest_round(&self, pause: Duration) -> Duration {
+        self.endpoints.iter().map(|_| self.patience + pause).sum()
+    }
+
     pub fn endpoint(&self) -> &str {
         &self.endpoints[self.session().0]
     }

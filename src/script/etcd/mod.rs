@@ -75,8 +75,11 @@ impl Keeper {
                         ));
                     }
                     self.freeze();
+                    if self.renewal + self.length / 3 < Instant::now() {
+                        self.await_the_others();
+                    }
                     self.gateway.try_another();
-                    self.renewal = Instant::now();
+                    self.renewal = self.renewal.min(Instant::now());
                     drop(self.shared.wait(RETRY, |board| board.is_leaving));
                 }
             }
@@ -111,6 +114,11 @@ impl Keeper {
         }
     }
 
+    /// They may have lost their leases too. Whoever returned first would take itself for alone.
+    fn await_the_others(&mut self) {
+        self.calm = Instant::now() + self.length.max(self.gateway.longest_round(RETRY));
+    }
+
     fn renew(&mut self) -> Result<(), String> {
         if number(&self.gateway.ask("lease/keepalive", &json!({"ID": self.lease}))?["TTL"]) > 0 {
             self.renewal = Instant::now() + self.length / 3;
@@ -118,8 +126,7 @@ impl Keeper {
         }
         self.freeze();
         self.take_a_lease()?;
-        // The others may have lost theirs too. Whoever returned first would take itself for alone.
-        self.calm = Instant::now() + self.length;
+        self.await_the_others();
         self.shared.lock().tuples.values_mut().for_each(|tuple| tuple.edition += 1);
         Ok(())
     }
@@ -183,7 +190,14 @@ impl Watcher {
     fn update<T>(&self, change: impl FnOnce(&mut Tuple) -> T) -> Option<T> {
         let mut board = self.shared.lock();
         let Board { tuples, epoch, .. } = &mut *board;
-        let result = change(tuples.get_mut(&self.name).filter(|_| *epoch == self.epoch)?);
+        let tuple = tuples.get_mut(&self.name).filter(|_| *epoch == self.epoch)?;
+        let result = change(tuple);
+        let was_stored = tuple.own.is_some() && !is_unstored(tuple) && tuple.stored.1 <= tuple.revision;
+        if was_stored && tuple.entries.len() < MOST_MEMBERS && !tuple.entries.contains_key(&self.shared.member) {
+            // Someone has deleted our key, and the others no longer count us.
+            tuple.edition += 1;
+            self.shared.stirred.notify_all();
+        }
         self.shared.announce(&mut board, &self.name);
         Some(result)
     }

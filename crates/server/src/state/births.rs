@@ -74,7 +74,7 @@ mod tests {
 
     #[test]
     fn one_that_may_be_overwritten_is_not_given() {
-        let births = Births::new_box_zeroed().unwrap();
+        let births = Births::new_zeroed();
         (0..5000).for_each(|row| births.push(Birth { row, ..Birth::new_zeroed() }));
         assert_eq!([904, 905, 4999].map(|number| births.get(number).map(|it| it.row)), [None, Some(905), Some(4999)]);
     }

@@ -214,7 +214,7 @@ mod tests {
             [size_of::<PluginRecord>(), size_of::<crate::guards::Guards>(), size_of::<crate::plugins::ServiceTerms>()];
         assert_eq!(
             (VERSION, rows, size_of::<State>(), size_of::<Policies>()),
-            (4, [6352, 120, 48], 171_408_392, 138_769_008)
+            (4, [6352, 120, 48], 171_637_776, 138_769_016)
         );
     }
 }
