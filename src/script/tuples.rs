@@ -12,7 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, RandomState};
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 const MOST_TUPLES: usize = 64;
 pub const MOST_MEMBERS: usize = 16384;
@@ -64,6 +64,8 @@ pub struct Board {
     pub changed: BTreeSet<String>,
     /// Grows whenever the store is lost, so that what was on its way from there is ignored.
     pub epoch: u64,
+    /// After this, the renewal of our lease is overdue.
+    pub trusted_until: Option<Instant>,
     pub is_leaving: bool,
     pub has_left: bool,
 }

@@ -101,8 +101,14 @@ impl Keeper {
     fn take_a_lease(&mut self) -> Result<(), String> {
         let mut granted = self.gateway.ask("lease/grant", &json!({"TTL": self.length.as_secs()}))?;
         self.lease = granted.get_mut("ID").map(Value::take).ok_or("it is not etcd 3.4 or later")?;
-        self.renewal = Instant::now() + self.length / 3;
+        self.note_renewal();
         Ok(())
+    }
+
+    fn note_renewal(&mut self) {
+        self.renewal = Instant::now() + self.length / 3;
+        // Another's lease outlasts the start of an outage by two thirds of its length.
+        self.shared.lock().trusted_until = Some(Instant::now() + self.length * 3 / 5);
     }
 
     fn freeze(&mut self) {
@@ -121,7 +127,7 @@ impl Keeper {
 
     fn renew(&mut self) -> Result<(), String> {
         if number(&self.gateway.ask("lease/keepalive", &json!({"ID": self.lease}))?["TTL"]) > 0 {
-            self.renewal = Instant::now() + self.length / 3;
+            self.note_renewal();
             return Ok(());
         }
         self.freeze();
@@ -239,6 +245,8 @@ impl Watcher {
         let mut answers = self.gateway.watch(&request).ok()?;
         loop {
             let answer = answers.next().ok().filter(|answer| answer["canceled"] != true)?;
+            // If only the way to etcd is cut, it still tells us that the others' leases end.
+            self.shared.lock().trusted_until.filter(|&until| Instant::now() < until)?;
             let Some(events) = answer["events"].as_array() else { continue };
             // That of a deletion has no value.
             self.update(|tuple| {
