@@ -21,7 +21,8 @@ def frame(source, destination, protocol, message):
 
 def udp(source, source_port, destination, port, text):
     message = struct.pack("!4H", int(source_port), int(port), 8 + len(text), 1) + text.encode()
-    return frame(ipaddress.ip_address(source).packed, ipaddress.ip_address(destination).packed, 17, message)
+    ends = [ipaddress.ip_address(address).packed for address in (source, destination)]
+    return frame(*ends, 17, message)
 
 
 def tcp(file, text):
@@ -33,7 +34,8 @@ def tcp(file, text):
             if len(packet) > 20 + size:
                 ends, head, data = packet[12:20], packet[20 : 20 + size], packet[20 + size :]
     sequence = (int.from_bytes(head[4:8], "big") + len(data)) % (1 << 32)
-    return frame(ends[:4], ends[4:], 6, head[:4] + sequence.to_bytes(4, "big") + head[8:] + text.encode())
+    segment = head[:4] + sequence.to_bytes(4, "big") + head[8:] + text.encode()
+    return frame(ends[:4], ends[4:], 6, segment)
 
 
 os.write(1, {"udp": udp, "tcp": tcp}[sys.argv[1]](*sys.argv[2:]))
