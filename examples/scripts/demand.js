@@ -14,7 +14,7 @@ const total = weir.bits(rate);
 const TICK_MS = 200;
 /** A host that is not held back may grow by this factor, and by its part of this share of the total. */
 const HEADROOM = 1.25;
-const RESERVE = 0.04;
+const RESERVE = 0.02;
 /** For each host, so that a larger fleet reports mere changes of use less often. */
 const QUIET_MS = 5;
 

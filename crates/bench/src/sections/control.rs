@@ -30,13 +30,19 @@ impl Figures {
     }
 }
 
-pub fn run(field: &Field) -> Report {
+/// With few VIFs, and with many.
+pub fn compare(most_us: f64, measure: impl Fn(usize) -> Result<Figures>) -> Findings {
     let mut findings = Findings::new(&["VIFs", "median, µs", "99th percentile, µs"]);
     for vifs in [FEW, MANY] {
-        findings.add(&[&vifs.to_string()], measure(field, vifs), |&Figures { median_us, p99_us }| {
-            (vec![figure(median_us), figure(p99_us)], Some(Verdict::of_bound(median_us < MOST_US)))
+        findings.add(&[&vifs.to_string()], measure(vifs), |&Figures { median_us, p99_us }| {
+            (vec![figure(median_us), figure(p99_us)], Some(Verdict::of_bound(median_us < most_us)))
         });
     }
+    findings
+}
+
+pub fn run(field: &Field) -> Report {
+    let findings = compare(MOST_US, |vifs| measure(field, vifs));
     let method = format!(
         "{CALLS} `set_vif` calls on one connection, each giving a new rate to a VIF that has a guest and an open flow. The\n\
          time is from writing a call until its answer is read. The median's target is under {MOST_US} µs."

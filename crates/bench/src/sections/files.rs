@@ -1,27 +1,19 @@
 //! The time of a change through a file.
 
 use super::Report;
-use super::breadth::{FEW, MANY, tree};
-use super::control::Figures;
+use super::breadth::tree;
+use super::control::{Figures, compare};
 use crate::agent::Request;
 use crate::agent::link::Direction;
 use crate::contender::Field;
-use crate::findings::Findings;
-use crate::markdown::figure;
 use crate::transfer::Transfer;
-use crate::verdict::Verdict;
 use anyhow::Result;
 
 const WRITES: u32 = 2000;
 const MOST_US: f64 = 1000.0;
 
 pub fn run(field: &Field) -> Report {
-    let mut findings = Findings::new(&["VIFs", "median, µs", "99th percentile, µs"]);
-    for vifs in [FEW, MANY] {
-        findings.add(&[&vifs.to_string()], measure(field, vifs), |&Figures { median_us, p99_us }| {
-            (vec![figure(median_us), figure(p99_us)], Some(Verdict::of_bound(median_us < MOST_US)))
-        });
-    }
+    let findings = compare(MOST_US, |vifs| measure(field, vifs));
     let method = format!(
         "{WRITES} times, `rate` of a VIF that has a guest and an open flow is opened by its whole path, given a new rate and\n\
          closed. The median's target is under {MOST_US} µs."

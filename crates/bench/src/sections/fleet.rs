@@ -25,7 +25,7 @@ type Phases = &'static [&'static [u8]];
 
 #[derive(Serialize)]
 struct Figures {
-    /// Until each sender has its share for good.
+    /// Until each sender has its share.
     seconds: f64,
     /// Of the total: from `MOST_SECONDS` on, and in the busiest second of the whole phase.
     mean: f64,
@@ -54,7 +54,7 @@ pub fn run(field: &Field) -> Report {
     }
     let method = format!(
         "Three hosts, each with its own server, share {} Mbit/s through a real etcd. Each row is a phase of {PHASE} s, in which those\n\
-         hosts upload all that they can. A shift has been followed once each sender's rate, in every {WINDOW} s from then on, is within a\n\
+         hosts upload all that they can. A shift has been followed once each sender's rate, over {WINDOW} s and over the rest of the phase, is within a\n\
          tenth of its share. The targets are {MOST_SECONDS} s, a sum within {} % of the total after that, and no second more than that above it.",
         TOTAL / 1e6,
         TOLERANCE * 100.0
@@ -67,12 +67,13 @@ fn judge(timelines: &[Timeline], start: f64, senders: &[u8]) -> Figures {
     let sum = |from, to| timelines.iter().map(|timeline| share(timeline, from, to)).sum::<f64>();
     let starts =
         |length: f64| (0..).map(move |step| f64::from(step) * 0.05).take_while(move |time| time + length <= PHASE);
-    let is_off = |&time: &f64| {
-        let own = |&host: &u8| share(&timelines[usize::from(host) - 1], start + time, start + time + WINDOW);
-        senders.iter().map(own).any(|own| (own * senders.len() as f64 - 1.0).abs() > 0.1)
+    let have_their_shares = |from, to| {
+        let own = |&host: &u8| share(&timelines[usize::from(host) - 1], start + from, start + to);
+        senders.iter().map(own).all(|own| (own * senders.len() as f64 - 1.0).abs() <= 0.1)
     };
+    let has_followed = |&time: &f64| have_their_shares(time, time + WINDOW) && have_their_shares(time, PHASE);
     Figures {
-        seconds: starts(WINDOW).filter(is_off).last().map_or(0.0, |time| time + WINDOW),
+        seconds: starts(WINDOW).find(has_followed).map_or(PHASE, |time| time + WINDOW),
         mean: sum(start + MOST_SECONDS, start + PHASE),
         peak: starts(1.0).map(|time| sum(start + time, start + time + 1.0)).fold(0.0, f64::max),
     }
