@@ -60,16 +60,17 @@ function follow() {
 
 const sample = () => {
   const { up, down } = vif.counters;
-  return { time: weir.now(), lanes: [up, down] };
+  return { time: weir.now(), lanes: [up, down], rates };
 };
 let [before, claimed, slack] = [sample(), 0, [Infinity, Infinity]];
 function measure() {
   const [now, last] = [sample(), claims.value ?? [0, 0]];
   const claim = now.lanes.map((lane, way) => {
     const used = Math.round(((lane.bytes - before.lanes[way].bytes) * 8000) / (now.time - before.time));
-    // TCP takes a moment to fill a rate that has just grown, so one slack tick does not count unless it is silent.
-    slack[way] = used > 0 && used >= 0.9 * rates[way] ? 0 : slack[way] + 1;
-    return slack[way] === 0 || (slack[way] === 1 && used > 0) ? null : used;
+    const isFull = used > 0 && used >= 0.9 * Math.min(before.rates[way], now.rates[way]);
+    slack[way] = isFull ? 0 : slack[way] + 1;
+    // TCP takes a moment to fill a rate that has just grown.
+    return isFull || (slack[way] <= 2 && used > 0) ? null : used;
   });
   before = now;
   const flips = claim.some((wish, way) => (wish === null) !== (last[way] === null));

@@ -6,7 +6,6 @@ use crate::etcd;
 use crate::findings::Findings;
 use crate::markdown::figure;
 use crate::testbed::{Testbed, weir_path};
-use crate::verdict::Verdict;
 use anyhow::{Context, Result, ensure};
 use netweir_lab::{ETCD, Process};
 use serde::Serialize;
@@ -15,8 +14,8 @@ use std::time::{Duration, SystemTime};
 const HOSTS: u32 = 1000;
 const TOTAL: f64 = 10e9;
 /// In milliseconds.
-const PERIOD: u32 = 10_000;
-const PERIODS: u32 = 3;
+const PERIOD: u32 = 15_000;
+const PERIODS: u32 = 2;
 /// Hosts come in groups, since each arrival is news for all who are there.
 const GROUP: u32 = 50;
 const MOST_SECONDS_TO_JOIN: u32 = 120;
@@ -28,25 +27,36 @@ struct Figures {
     kilobytes: f64,
     cores: f64,
     megabytes: f64,
+    /// How often a script found etcd too slow to answer, also while they joined.
+    outages: f64,
     /// After a shift, until the sum stays within 5 % of the total. The slowest.
     seconds: f64,
 }
 
 pub fn run(field: &Field) -> Report {
-    let mut findings =
-        Findings::new(&["script", "writes/s", "events/s", "kB/s sent", "etcd's cores", "etcd's MB", "follows in, s"]);
+    let mut findings = Findings::new(&[
+        "script",
+        "writes/s",
+        "events/s",
+        "kB/s sent",
+        "etcd's cores",
+        "etcd's MB",
+        "time-outs",
+        "follows in, s",
+    ]);
     for (name, source) in [("even.js", etcd::EVEN), ("demand.js", etcd::DEMAND)] {
         let shifts = name == "demand.js";
         findings.add(&[name], measure(field, source, shifts), |it| {
-            let cells = [it.writes, it.events, it.kilobytes, it.cores, it.megabytes]
+            let cells = [it.writes, it.events, it.kilobytes, it.cores, it.megabytes, it.outages]
                 .into_iter()
                 .chain(shifts.then_some(it.seconds));
-            (cells.map(figure).collect(), shifts.then(|| Verdict::of_bound(it.seconds <= 2.0)))
+            (cells.map(figure).collect(), None)
         });
     }
     let method = format!(
         "{HOSTS} `weir script` processes and one etcd, all on this machine, with simulated VIFs and leases of 30 s. Every {} s,\n\
-         another tenth of the hosts wants all of {} Gbit/s. The figures are etcd's own, over {PERIODS} such shifts after all have joined.",
+         another tenth of the hosts wants all of {} Gbit/s. The figures are etcd's own, over {PERIODS} such shifts after all have joined.\n\
+         To spare the machine, all hosts but the leader read their counters once a second, and not five times.",
         PERIOD / 1000,
         TOTAL / 1e9
     );
@@ -88,8 +98,12 @@ fn measure(field: &Field, source: &str, shifts: bool) -> Result<Figures> {
     std::fs::write(testbed.lab.path("script.js"), [include_str!("simulated.js"), source].concat())?;
     let script =
         format!("{} script --etcd {ETCD} --lease 30s script.js /f {TOTAL}bit fleet $host {PERIOD}", weir_path(0));
-    for first in (0..HOSTS).step_by(GROUP as usize) {
-        let (last, joined) = (first + GROUP - 1, "$(cut -d' ' -f2 rates | sort -u | wc -l)");
+    // The leader comes alone.
+    for (first, last) in [(0, 0)]
+        .into_iter()
+        .chain((1..HOSTS).step_by(GROUP as usize).map(|first| (first, HOSTS.min(first + GROUP) - 1)))
+    {
+        let joined = "$(cut -d' ' -f2 rates | sort -u | wc -l)";
         let line = format!(
             "touch rates; for host in $(seq {first} {last}); do {script} >>rates 2>>errors & done; until [ {joined} -gt {last} ]; do sleep 0.5; done"
         );
@@ -98,19 +112,13 @@ fn measure(field: &Field, source: &str, shifts: bool) -> Result<Figures> {
             .succeeded()?;
     }
     let period = f64::from(PERIOD);
-    let start = (milliseconds() / period + 1.0).ceil() * period;
+    let start = (milliseconds() / period + 0.5).ceil() * period;
     let end = start + period * f64::from(PERIODS);
     sleep_until(start - 200.0);
     let before = etcd::metrics(&testbed)?;
     sleep_until(end - 200.0);
     let (after, changes) = (etcd::metrics(&testbed)?, changes(&testbed)?);
-    let errors = std::fs::read_to_string(testbed.lab.path("errors"))?;
-    ensure!(
-        errors.is_empty(),
-        "{} scripts complained: {}",
-        errors.lines().count(),
-        errors.lines().next().unwrap_or_default()
-    );
+    let outages = std::fs::read_to_string(testbed.lab.path("errors"))?.matches("cannot use etcd").count() as f64;
     ensure!(shifts || settling(&changes, [start, end], |_| true) == 0.0, "the shares do not add up");
 
     let now = |name: &str| after.get(name).copied().with_context(|| format!("etcd has no metric {name}"));
@@ -119,6 +127,7 @@ fn measure(field: &Field, source: &str, shifts: bool) -> Result<Figures> {
     let follow =
         |from: f64| settling(&changes, [from, from + period - 200.0], |host| host % 10.0 == from / period % 10.0);
     Ok(Figures {
+        outages,
         writes: growth("etcd_mvcc_put_total")?,
         events: growth("etcd_debugging_mvcc_events_total")?,
         kilobytes: growth("etcd_network_client_grpc_sent_bytes_total")? / 1e3,

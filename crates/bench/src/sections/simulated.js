@@ -23,5 +23,10 @@ const standIn = {
     return { up: { bytes: simulated.bytes }, down: { bytes: 0 } };
   },
 };
+// A thousand hosts share this machine's processors, so all but the leader look at their counters less often.
+const every = setInterval;
+Object.assign(globalThis, {
+  setInterval: (/** @type {() => void} */ tick, /** @type {number} */ ms) => every(tick, NUMBER === 0 ? ms : 5 * ms),
+});
 const { args, member, tuple, bits, now } = weir;
 Object.assign(globalThis, { weir: { args, member, tuple, bits, now, vif: () => standIn } });
