@@ -18,6 +18,8 @@ const PERIOD: u32 = 15_000;
 const PERIODS: u32 = 2;
 /// Hosts come in groups, since each arrival is news for all who are there.
 const GROUP: u32 = 50;
+/// What this machine is given to tell one host of another.
+const NEWS: Duration = Duration::from_micros(150);
 const MOST_SECONDS_TO_JOIN: u32 = 120;
 
 #[derive(Serialize)]
@@ -110,6 +112,7 @@ fn measure(field: &Field, source: &str, shifts: bool) -> Result<Figures> {
         Process::spawn(testbed.lab.host("sh").args(["-ec", &line]))?
             .finish(Duration::from_secs(MOST_SECONDS_TO_JOIN.into()))?
             .succeeded()?;
+        std::thread::sleep(NEWS * first * GROUP);
     }
     let period = f64::from(PERIOD);
     let start = (milliseconds() / period + 0.5).ceil() * period;
