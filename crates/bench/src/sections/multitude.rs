@@ -12,6 +12,8 @@ use serde::Serialize;
 use std::time::{Duration, SystemTime};
 
 const HOSTS: u32 = 1000;
+/// So many leave a small machine time to spare.
+const FEWER: u32 = 250;
 const TOTAL: f64 = 10e9;
 /// In milliseconds.
 const PERIOD: u32 = 15_000;
@@ -38,6 +40,7 @@ struct Figures {
 pub fn run(field: &Field) -> Report {
     let mut findings = Findings::new(&[
         "script",
+        "hosts",
         "writes/s",
         "events/s",
         "kB/s sent",
@@ -46,9 +49,11 @@ pub fn run(field: &Field) -> Report {
         "time-outs",
         "follows in, s",
     ]);
-    for (name, source) in [("even.js", etcd::EVEN), ("demand.js", etcd::DEMAND)] {
+    for (name, source, hosts) in
+        [("demand.js", etcd::DEMAND, FEWER), ("demand.js", etcd::DEMAND, HOSTS), ("even.js", etcd::EVEN, HOSTS)]
+    {
         let shifts = name == "demand.js";
-        findings.add(&[name], measure(field, source, shifts), |it| {
+        findings.add(&[name, &hosts.to_string()], measure(field, source, hosts, shifts), |it| {
             let cells = [it.writes, it.events, it.kilobytes, it.cores, it.megabytes, it.outages]
                 .into_iter()
                 .chain(shifts.then_some(it.seconds));
@@ -56,7 +61,7 @@ pub fn run(field: &Field) -> Report {
         });
     }
     let method = format!(
-        "{HOSTS} `weir script` processes and one etcd, all on this machine, with simulated VIFs and leases of 30 s. Every {} s,\n\
+        "A `weir script` process for each host and one etcd, all on this machine, with simulated VIFs and leases of 30 s. Every {} s,\n\
          another tenth of the hosts wants all of {} Gbit/s. The figures are etcd's own, over {PERIODS} such shifts after all have joined.\n\
          To spare the machine, all hosts but the leader read their counters once a second, and not five times.",
         PERIOD / 1000,
@@ -94,7 +99,7 @@ fn settling(changes: &[[f64; 3]], [start, end]: [f64; 2], counts: impl Fn(f64) -
     ((if is_off(sum) { end } else { settled }) - start) / 1e3
 }
 
-fn measure(field: &Field, source: &str, shifts: bool) -> Result<Figures> {
+fn measure(field: &Field, source: &str, hosts: u32, shifts: bool) -> Result<Figures> {
     let testbed = Testbed::new(field)?;
     etcd::start(&testbed)?;
     std::fs::write(testbed.lab.path("script.js"), [include_str!("simulated.js"), source].concat())?;
@@ -103,7 +108,7 @@ fn measure(field: &Field, source: &str, shifts: bool) -> Result<Figures> {
     // The leader comes alone.
     for (first, last) in [(0, 0)]
         .into_iter()
-        .chain((1..HOSTS).step_by(GROUP as usize).map(|first| (first, HOSTS.min(first + GROUP) - 1)))
+        .chain((1..hosts).step_by(GROUP as usize).map(|first| (first, hosts.min(first + GROUP) - 1)))
     {
         let joined = "$(cut -d' ' -f2 rates | sort -u | wc -l)";
         let line = format!(
