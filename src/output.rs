@@ -16,10 +16,10 @@ pub fn say(message: &str) {
     let _ = std::io::stderr().write_all(format!("weir: {}\n", printable(message)).as_bytes());
 }
 
-/// For a process that stays behind: whoever reads our output must see its end.
-pub fn fall_silent() {
+/// Points these standard descriptors at `/dev/null`, so that whoever reads our output sees its end.
+pub fn let_go_of(standard: &[i32]) {
     if let Ok(null) = std::fs::File::options().read(true).write(true).open("/dev/null") {
-        let _ = [0, 1, 2].map(|standard| Fd::of(&null).copy_to(Fd(standard)));
+        standard.iter().for_each(|&fd| _ = Fd::of(&null).copy_to(Fd(fd)));
     }
 }
 

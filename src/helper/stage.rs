@@ -84,9 +84,7 @@ impl Stage {
     pub fn quieten(&mut self) {
         if let Some(inherited) = self.inherited.take() {
             inherited.into_iter().for_each(Fd::close);
-            if let Ok(null) = File::options().read(true).write(true).open("/dev/null") {
-                let _ = [Fd(0), Fd(1), Fd(2)].map(|standard| Fd::of(&null).copy_to(standard));
-            }
+            crate::output::let_go_of(&[0, 1, 2]);
         }
         if let Some((log, _)) = &self.log {
             let _ = Fd::of(log).copy_to(Fd(2));

@@ -134,7 +134,7 @@ fn serve(subtree: Subtree, directory: &Path, is_detached: bool) -> Result<(), St
     let mut session = Session::new(fuse::Fuse::new(subtree, directory), directory, &config).map_err(explain)?;
     let _ = std::env::set_current_dir("/");
     if is_detached {
-        output::fall_silent();
+        output::let_go_of(&[0, 1, 2]);
     }
     output::say(&format!("mounted {top} at {}", directory.display()));
     let mut unmounter = session.unmount_callable();

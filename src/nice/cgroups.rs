@@ -44,6 +44,10 @@ impl Hierarchy {
         Some(self.mount_point.join(group.strip_prefix(&self.root).ok()?))
     }
 
+    pub fn groups_of(&self, limit: i32) -> impl Iterator<Item = PathBuf> + use<> {
+        self.ours().into_iter().filter(move |(of, _)| *of == limit).map(|(_, group)| group)
+    }
+
     /// Those of all limits, each with its limit's pid.
     pub fn ours(&self) -> Vec<(i32, PathBuf)> {
         let (mut found, mut next) = (Vec::new(), vec![self.mount_point.clone()]);

@@ -85,8 +85,7 @@ pub fn limit(pid: i32, rate: Rate) -> Result<(), String> {
     terms.name.iter_mut().zip(name.bytes()).for_each(|(place, byte)| *place = byte);
     let policer = Policer::attach(Fd::of(&hierarchy.top), &terms).map_err(refused)?;
     // A group that an earlier limit could not remove marks sockets for that one.
-    let mut left =
-        hierarchy.ours().into_iter().filter(|(of, _)| *of == pid).filter_map(|(_, group)| File::open(group).ok());
+    let mut left = hierarchy.groups_of(pid).filter_map(|group| File::open(group).ok());
     let marked = left.try_for_each(|group| policer.mark_new_sockets(Fd::of(&group))).map_err(refused);
     marked
         .and_then(|()| enrol(&hierarchy, pid, &policer))
@@ -139,8 +138,8 @@ fn enrol(hierarchy: &Hierarchy, pid: i32, policer: &Policer) -> Result<(), Strin
             break;
         }
     }
-    let groups = hierarchy.ours().into_iter().filter(|(of, _)| *of == pid);
-    groups.flat_map(|(_, group)| cgroups::members(&group)).try_for_each(|member| {
+    let groups = hierarchy.groups_of(pid);
+    groups.flat_map(|group| cgroups::members(&group)).try_for_each(|member| {
         mark_open_sockets(member, policer).map_err(|errno| {
             format!("cannot reach the sockets of process {member}: {}; root needs CAP_SYS_PTRACE", describe(errno))
         })
@@ -182,7 +181,7 @@ fn lift(hierarchy: &Hierarchy, pid: i32, policer: Option<&Policer>) -> Result<()
         return Ok(());
     };
     policer.detach(Fd::of(&hierarchy.top)).map_err(|errno| format!("cannot lift the limit: {}", describe(errno)))?;
-    for (_, group) in hierarchy.ours().into_iter().filter(|(of, _)| *of == pid) {
+    for group in hierarchy.groups_of(pid) {
         if let Err(error) = cgroups::dissolve(&group) {
             let (group, cause) = (group.display(), describe(error));
             output::say(&format!("the limit is lifted, but {group} stays: {cause}; remove it once it is empty"));
@@ -197,11 +196,11 @@ fn tidy_when_ended(pid: i32) -> i32 {
     let _ = rustix::thread::set_name(c"weir-nice");
     let _ = std::env::set_current_dir("/");
     netweir_sys::close_range(3, i32::MAX);
-    output::fall_silent();
+    output::let_go_of(&[0, 1, 2]);
     let Some(hierarchy) = Hierarchy::find() else { return 1 };
     loop {
-        let mut groups = hierarchy.ours().into_iter().filter(|(of, _)| *of == pid);
-        let Some(events) = groups.find_map(|(_, group)| cgroups::events_if_populated(&group)) else {
+        let mut groups = hierarchy.groups_of(pid);
+        let Some(events) = groups.find_map(|group| cgroups::events_if_populated(&group)) else {
             let _ = hierarchy.top.lock();
             return sweep(&hierarchy).is_err().into();
         };

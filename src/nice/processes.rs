@@ -1,22 +1,11 @@
 //! What `/proc` tells of a process that we did not start.
 
 use netweir_sys::Result;
+use netweir_sys::procfs::{numbers_in, read, status, status_of};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use std::collections::HashMap;
 use std::fs;
 use std::os::fd::OwnedFd;
-
-fn numbers_in(directory: &str) -> impl Iterator<Item = i32> + use<> {
-    fs::read_dir(directory).into_iter().flatten().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-}
-
-fn read(pid: i32, file: &str) -> Option<String> {
-    fs::read(format!("/proc/{pid}/{file}")).ok().map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
-}
-
-fn status(pid: i32, field: &str) -> Option<String> {
-    Some(read(pid, "status")?.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(":\t"))?.into())
-}
 
 pub fn name(pid: i32) -> Option<String> {
     status(pid, "Name")
@@ -25,7 +14,7 @@ pub fn name(pid: i32) -> Option<String> {
 /// The process that a thread belongs to. `None` if it has ended.
 pub fn living(pid: i32) -> Option<i32> {
     let is_over = status(pid, "State")?.starts_with('Z') && status(pid, "Threads")? == "1";
-    status(pid, "Tgid")?.parse().ok().filter(|_| !is_over)
+    status_of(pid, "Tgid").filter(|_| !is_over)
 }
 
 /// As a shell would take it.
@@ -42,10 +31,7 @@ pub fn group(pid: i32) -> Option<String> {
 pub fn family(pid: i32) -> Vec<i32> {
     let mut children = HashMap::<i32, Vec<i32>>::new();
     for child in numbers_in("/proc").filter(|&child| child.cast_unsigned() != std::process::id()) {
-        children
-            .entry(status(child, "PPid").and_then(|parent| parent.parse().ok()).unwrap_or(0))
-            .or_default()
-            .push(child);
+        children.entry(status_of(child, "PPid").unwrap_or(0)).or_default().push(child);
     }
     let (mut family, mut done) = (vec![pid], 0);
     while let Some(parent) = family.get(done) {

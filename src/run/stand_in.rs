@@ -77,9 +77,7 @@ fn pass_on(number: i32, child: i32, witness: &Witness) {
 
 /// Whoever reads the command's output must see its end when the command closes it.
 fn close_inherited() {
-    if let Ok(null) = std::fs::File::options().read(true).write(true).open("/dev/null") {
-        let _ = [Fd(0), Fd(1)].map(|standard| Fd::of(&null).copy_to(standard));
-    }
+    output::let_go_of(&[0, 1]);
     inherited::descriptors().into_iter().for_each(Fd::close);
 }
 

@@ -37,7 +37,6 @@ pub fn restore() {
 
 /// The descriptors beyond the standard three that stay open on `exec`, unlike those that we open ourselves.
 pub fn descriptors() -> Vec<crate::Fd> {
-    let entries = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten();
-    let all = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).map(crate::Fd);
+    let all = crate::procfs::numbers_in("/proc/self/fd").map(crate::Fd);
     all.filter(|&fd| fd.0 > 2 && rustix::io::fcntl_getfd(fd).is_ok_and(|flags| flags.is_empty())).collect()
 }

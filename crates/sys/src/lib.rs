@@ -21,6 +21,7 @@ pub mod passing;
 pub mod pcap;
 pub mod pool;
 pub mod process;
+pub mod procfs;
 pub mod scatter;
 pub mod shared;
 pub mod signal;

@@ -2,6 +2,8 @@
 
 use netweir_control::Transport;
 use netweir_flow::Endpoint;
+use netweir_sys::procfs::numbers_in;
+pub use netweir_sys::procfs::status_of;
 use netweir_sys::{Fd, Result, process};
 use rustix::process::{Pid, PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open};
 use std::collections::{HashMap, VecDeque};
@@ -70,22 +72,6 @@ pub fn borrow(pid: i32, fd: i32) -> Result<OwnedFd> {
 /// The inode of a process's network namespace.
 pub fn namespace_of(pid: i32) -> Option<u64> {
     rustix::fs::stat(format!("/proc/{pid}/ns/net")).ok().map(|link| link.st_ino)
-}
-
-/// A number from `/proc/PID/status`.
-pub fn status_of(pid: i32, field: &str) -> Option<i32> {
-    let status = std::fs::read(format!("/proc/{pid}/status")).ok()?;
-    String::from_utf8_lossy(&status)
-        .lines()
-        .find_map(|line| line.strip_prefix(field)?.strip_prefix(':')?.trim().parse().ok())
-}
-
-fn numbers_in(directory: &str) -> impl Iterator<Item = i32> + use<> {
-    std::fs::read_dir(directory)
-        .into_iter()
-        .flatten()
-        .flatten()
-        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
 }
 
 /// Each with its inode.
